@@ -1,0 +1,18 @@
+"""Federated learning for real fleets of edge devices."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedge.task import Task
+
+__all__ = ["Task"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # Task needs torch, which the daemons and the commands must not pay for.
+    if name == "Task":
+        from fedge.task import Task
+
+        return Task
+    raise AttributeError(f"module 'fedge' has no attribute {name!r}")
