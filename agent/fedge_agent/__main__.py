@@ -1,0 +1,3 @@
+from fedge_agent.cli import main
+
+main()

@@ -1,0 +1,273 @@
+"""The work that the agent holds. One piece runs at a time, first come first served, whatever the link is doing."""
+
+import asyncio
+import errno
+import json
+import logging
+import re
+import shutil
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from fedge.blob import INLINE_BYTES, Blob
+from fedge.daemon.logs import about
+from fedge.daemon.threads import in_thread
+from fedge.errors import FedgeError
+from fedge.link.transfer import Corrupt
+from fedge.tasks import task_version
+from fedge.text import duration
+from fedge.v1 import PROTOCOL
+from fedge.v1 import fleet_pb2 as pb
+from fedge.worker.messages import DISK_FULL, Fault, Request, WorkFailed
+from fedge.worker.process import Worker
+from fedge_agent import metrics
+from fedge_agent.config import Config
+from fedge_agent.connection import Connection, LinkLost, TooLate
+from fedge_agent.job_folder import Code, Finished, JobFolder
+from fedge_agent.limits import Limits
+from fedge_agent.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_CORRUPT_TRIES = 3
+
+
+@dataclass(eq=False)
+class Held:
+    assignment: pb.Assignment
+    # The connection on which the coordinator last asked for it. Its transfers wait for one that is alive.
+    connection: Connection
+    asked: asyncio.Event = field(default_factory=asyncio.Event)
+    doing: str = "queued"
+    worker: Worker | None = None
+    task: asyncio.Task[None] | None = None
+
+    @property
+    def progress(self) -> str:
+        return (self.worker and self.worker.progress) or self.doing
+
+
+class Desk:
+    def __init__(self, state_dir: Path, config: Callable[[], Config], limits: Limits, workers: Workers) -> None:
+        self.held: dict[str, Held] = {}
+        self._state_dir, self._config, self._limits, self._workers = state_dir, config, limits, workers
+        self._folders: dict[str, JobFolder] = {}
+        self._turn, self._upload_turn = asyncio.Lock(), asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def take(self, connection: Connection, message: pb.CoordinatorMessage) -> None:
+        match message.WhichOneof("kind"):
+            case "assignment":
+                self._accept(connection, message.assignment)
+            case "withdrawal":
+                self._withdraw(message.withdrawal)
+            case "job_ended":
+                self._end_jobs({message.job_ended.job} & self._jobs())
+            case "welcome":
+                self._end_jobs(self._jobs() - set(message.welcome.jobs))
+
+    def decline_unfinished(self, reason: str) -> None:
+        for held in list(self.held.values()):
+            folder = self._folders.get(held.assignment.job)
+            if not (folder and folder.finished(held.assignment)):
+                self._drop(held)
+                failure = pb.Failure(assignment=held.assignment.id, reason=reason, declined=True)
+                held.connection.send(pb.AgentMessage(failure=failure))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for job_id in self._folders:
+            self._workers.end(job_id)
+
+    def _accept(self, connection: Connection, assignment: pb.Assignment) -> None:
+        names = [assignment.id, assignment.job, *(blob.digest for blob in _blobs(assignment))]
+        if not all(re.fullmatch("[0-9a-f]{8,64}", name) for name in names):
+            raise FedgeError("an assignment's ids become file names here, so they must be hexadecimal")
+        if not (held := self.held.get(assignment.id)):
+            for other in [held for held in self.held.values() if held.assignment.job == assignment.job]:
+                self._drop(other)
+            self.held[assignment.id] = held = Held(assignment, connection)
+            held.task = self._start(self._see_through(held))
+        held.connection = connection
+        held.asked.set()
+
+    def _withdraw(self, withdrawal: pb.Withdrawal) -> None:
+        if held := self.held.get(withdrawal.assignment):
+            self._drop(held)
+        if withdrawal.rejected_because:
+            for folder in self._folders.values():
+                if folder.forget_results(assignment_id=withdrawal.assignment):
+                    log.warning("the coordinator rejected a result: %s", withdrawal.rejected_because)
+
+    def _jobs(self) -> set[str]:
+        on_disk = {path.name for path in (self._state_dir / "work").glob("*")}
+        return on_disk | {held.assignment.job for held in self.held.values()}
+
+    def _end_jobs(self, job_ids: set[str]) -> None:
+        for held in [held for held in self.held.values() if held.assignment.job in job_ids]:
+            self._drop(held)
+        for job_id in job_ids:
+            self._workers.end(job_id)
+            self._folders.pop(job_id, None)
+            shutil.rmtree(self._state_dir / "work" / job_id, ignore_errors=True)
+
+    def _start(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _drop(self, held: Held) -> None:
+        del self.held[held.assignment.id]
+        if held.task:
+            held.task.cancel()
+
+    async def _see_through(self, held: Held) -> None:
+        try:
+            try:
+                await self._hand_in(held, await self._finish(held))
+            except (FedgeError, OSError) as error:
+                message = pb.AgentMessage(failure=self._failure(held.assignment, error))
+                (await self._connection_of(held)).send(message)
+        except TooLate:
+            pass
+        finally:
+            if self.held.get(held.assignment.id) is held:
+                del self.held[held.assignment.id]
+
+    async def _finish(self, held: Held) -> Finished:
+        assignment = held.assignment
+        if assignment.job not in self._folders:
+            self._folders[assignment.job] = JobFolder(self._state_dir, assignment.job)
+        folder = self._folders[assignment.job]
+        if finished := folder.finished(assignment):
+            return finished
+        async with self._turn:
+            held.doing = "starting"
+            if folder.may_have_saved(assignment) and (finished := await in_thread(folder.load_saved, assignment)):
+                return finished
+            self._check_may_start(assignment, folder)
+            folder.forget_results(before_round=assignment.round)
+            folder.keep_only({blob.digest for blob in _blobs(assignment)})
+            code = folder.code or await self._fetch_code(held, folder)
+            self._check_may_run(assignment, code)
+            # Started before the download, so that torch loads meanwhile.
+            self._workers.get(assignment.job, code, self._config())
+            inputs = {name: await self._fetch(held, blob, folder) for name, blob in assignment.inputs.items()}
+            self._check_may_run(assignment, code)
+            return await self._compute(held, folder, code, inputs)
+
+    async def _compute(self, held: Held, folder: JobFolder, code: Code, inputs: dict[str, Path]) -> Finished:
+        assignment, started = held.assignment, time.monotonic()
+        if kept := folder.kept_state(assignment):
+            inputs["kept"] = kept
+        request = Request(assignment.kind, assignment.round, json.loads(assignment.options or "{}"))
+        held.doing, held.worker = "working", self._workers.get(assignment.job, code, self._config())
+        report = await held.worker.call(request, inputs, folder.outputs, assignment.stall_seconds)
+        held.worker, seconds = None, time.monotonic() - started
+        metrics.WORK.labels("done").inc()
+        metrics.WORK_SECONDS.inc(seconds)
+        if seconds > 0.1:
+            said = (code.name, assignment.round, assignment.kind, duration(seconds))
+            log.info("job %s: round %d: %s took %s", *said, extra=about(assignment.job, assignment.round))
+        result = pb.Result(assignment=assignment.id, samples=report.samples, metrics=report.metrics, seconds=seconds)
+        if folder.is_quick_to_finish(seconds):
+            return folder.finish(assignment, result)
+        return await in_thread(folder.finish, assignment, result)
+
+    def _check_may_start(self, assignment: pb.Assignment, folder: JobFolder) -> None:
+        if assignment.protocol != PROTOCOL:
+            _decline(f"it speaks protocol {PROTOCOL}, and the coordinator {assignment.protocol}; upgrade the older")
+        planned = sum(blob.size for blob in _blobs(assignment) if not blob.data and not folder.has(blob.digest))
+        planned += assignment.max_result_bytes if assignment.kind == "train" else 0
+        if reason := self._limits.forbids or self._limits.refusal(self._config(), planned):
+            _decline(reason)
+
+    def _check_may_run(self, assignment: pb.Assignment, code: Code) -> None:
+        config = self._config()
+        if assignment.task_version != task_version(code.task):
+            versions = f"version {task_version(code.task)}, and the coordinator version {assignment.task_version}"
+            _decline(f"of the built-in task {code.task!r} it has {versions}; upgrade the older")
+        if refusal := config.refusal(code.task, code.digest, self._state_dir, "fedge-agent"):
+            _decline(refusal)
+        if code.dataset not in config.datasets or not config.datasets[code.dataset].exists():
+            _decline(f"the path of its dataset {code.dataset!r} does not exist; run `fedge-agent doctor` there")
+
+    async def _fetch_code(self, held: Held, folder: JobFolder) -> Code:
+        bundle = held.assignment.bundle
+        return await in_thread(folder.unpack, Blob(bundle.digest, bundle.size, await self._fetch(held, bundle, folder)))
+
+    async def _fetch(self, held: Held, blob: pb.Blob, folder: JobFolder) -> Path:
+        path = folder.blob_path(blob.digest)
+        if folder.has(blob.digest):
+            return path
+        if Blob.of(data := blob.data).digest == blob.digest:
+            self._count(held, "down", len(data), 1)
+            path.write_bytes(data)
+        else:
+            await self._transfer(
+                held, lambda link: link.download(held.assignment.id, blob, path, partial(self._count, held))
+            )
+        folder.mark_whole(blob.digest)
+        return path
+
+    async def _hand_in(self, held: Held, finished: Finished) -> None:
+        async def deliver(connection: Connection) -> None:
+            async with self._upload_turn if finished.payload.size > INLINE_BYTES else nullcontext():
+                held.asked.clear()
+                await connection.deliver(finished.result, finished.payload, partial(self._count, held))
+
+        held.doing = "waiting to upload"
+        await self._transfer(held, deliver)
+        # Asked again while it was being delivered: the coordinator has started that exchange anew.
+        while held.asked.is_set():
+            await self._transfer(held, deliver)
+
+    async def _transfer(self, held: Held, move: Callable[[Connection], Awaitable[None]]) -> None:
+        """Try until it is through. Each try goes on from where the last one got to."""
+        tries_left = _CORRUPT_TRIES
+        while True:
+            try:
+                return await move(await self._connection_of(held))
+            except LinkLost:
+                continue
+            except Corrupt as error:
+                if not (tries_left := tries_left - 1):
+                    raise WorkFailed(Fault.SYSTEM, f"system fault: {error}") from None
+
+    async def _connection_of(self, held: Held) -> Connection:
+        while held.connection.lost.done():
+            held.asked.clear()
+            await held.asked.wait()
+        return held.connection
+
+    def _count(self, held: Held, direction: str, length: int, done: float) -> None:
+        held.doing = f"{direction}loading, {done:.0%}"
+        self._limits.spend(length)
+        metrics.PAYLOAD_BYTES.labels(direction).inc(length)
+
+    def _failure(self, assignment: pb.Assignment, error: FedgeError | OSError) -> pb.Failure:
+        if isinstance(error, OSError):
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            error = WorkFailed(Fault.UNFIT, DISK_FULL if is_full else f"system fault: {error.strerror}", str(error))
+        failed = error if isinstance(error, WorkFailed) else WorkFailed(Fault.JOB, str(error))
+        metrics.WORK.labels(failed.fault).inc()
+        said = (assignment.job, assignment.round, failed.in_full)
+        log.warning("job %s: round %d: %s", *said, extra=about(assignment.job, assignment.round))
+        reason = failed.in_full if self._config().share_logs else str(failed)
+        return pb.Failure(assignment=assignment.id, reason=reason, declined=failed.fault == Fault.UNFIT)
+
+
+def _blobs(assignment: pb.Assignment) -> list[pb.Blob]:
+    return [assignment.bundle, *assignment.inputs.values()]
+
+
+def _decline(reason: str) -> NoReturn:
+    raise WorkFailed(Fault.UNFIT, reason)

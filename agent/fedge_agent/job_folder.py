@@ -1,0 +1,170 @@
+"""What the agent keeps on disk for one job.
+
+work/JOB/blobs/     the inputs of the latest assignment, whole or in part
+work/JOB/results/   finished work of the latest round, until the next begins
+work/JOB/code/      the job's folder
+kept/JOB/ROUND      private state after a round; the only part that outlives the job
+"""
+
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from fedge import bundle
+from fedge.blob import INLINE_BYTES, Blob
+from fedge.errors import BadInput
+from fedge.files import make_folder, move_durably, sync, write_durably
+from fedge.settings import parse_toml
+from fedge.v1.fleet_pb2 import Assignment, Result
+
+# Shorter work is cheaper to do again after a power cut than to sync, and syncing wears SD cards.
+WORTH_SYNCING_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Code:
+    folder: Path
+    digest: str
+    name: str
+    task: str
+    dataset: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: Result
+    payload: Blob
+
+
+class JobFolder:
+    def __init__(self, state_dir: Path, job_id: str) -> None:
+        self.code: Code | None = None
+        self._root, self._kept = state_dir / "work" / job_id, state_dir / "kept" / job_id
+        self._blobs, self._results = self._root / "blobs", self._root / "results"
+        for folder in (self._blobs, self._results):
+            folder.mkdir(parents=True, exist_ok=True)
+        # Blobs found here at start are checked again before use, since they were never synced.
+        self._on_disk = {path.name for path in self._blobs.iterdir()}
+        self._whole: set[str] = set()
+        self._result_files = {path.name for path in self._results.iterdir()}
+        self._finished: dict[str, Finished] = {}
+        # Where a worker writes. It is reused for as long as results are small enough to hold in memory.
+        self.outputs = {"result": self._root / "result", "kept": self._root / "kept"}
+
+    def has(self, digest: str) -> bool:
+        return digest in self._whole
+
+    def blob_path(self, digest: str) -> Path:
+        self._on_disk.add(digest)
+        return self._blobs / digest
+
+    def mark_whole(self, digest: str) -> None:
+        self._whole.add(digest)
+
+    def keep_only(self, digests: Collection[str]) -> None:
+        for digest in self._on_disk.difference(digests):
+            (self._blobs / digest).unlink(missing_ok=True)
+        self._on_disk.intersection_update(digests)
+        self._whole.intersection_update(digests)
+
+    def unpack(self, packed: Blob) -> Code:
+        """The task and dataset are read from the bundle, so that the hash that an owner approves covers them."""
+        folder = self._root / "code"
+        shutil.rmtree(folder, ignore_errors=True)
+        bundle.unpack(packed, folder)
+        job = parse_toml((folder / "job.toml").read_bytes(), "job.toml")
+        if not all(isinstance(job.get(key), str | int) for key in ("name", "task", "dataset")):
+            raise BadInput("job.toml lacks a name, a task or a dataset")
+        self.code = Code(folder, packed.digest, str(job["name"]), str(job["task"]), str(job["dataset"]))
+        return self.code
+
+    def finished(self, assignment: Assignment) -> Finished | None:
+        return self._finished.get(_stem(assignment))
+
+    def may_have_saved(self, assignment: Assignment) -> bool:
+        return f"{_stem(assignment)}.result" in self._result_files
+
+    def load_saved(self, assignment: Assignment) -> Finished | None:
+        """Work finished before a restart, if it came through whole."""
+        stem = _stem(assignment)
+        with suppress(OSError, DecodeError):
+            result = Result.FromString((self._results / f"{stem}.result").read_bytes())
+            is_large = result.payload.size > INLINE_BYTES
+            payload = Blob.from_file(self._results / stem) if is_large else Blob.of(result.payload.data)
+            if (result.assignment, result.payload.digest) == (assignment.id, payload.digest):
+                self._finished[stem] = Finished(result, payload)
+        return self.finished(assignment)
+
+    def is_quick_to_finish(self, seconds: float) -> bool:
+        sizes = {name: path.stat().st_size for name, path in self.outputs.items()}
+        return seconds < WORTH_SYNCING_SECONDS and sizes["result"] <= INLINE_BYTES and not sizes["kept"]
+
+    def finish(self, assignment: Assignment, result: Result) -> Finished:
+        """Take in what the worker wrote, and complete `result` with it."""
+        stem, written = _stem(assignment), self.outputs["result"]
+        if (size := written.stat().st_size) > assignment.max_result_bytes:
+            written.unlink()
+            raise BadInput(f"its result has {size} bytes, and this exchange allows {assignment.max_result_bytes}")
+        if assignment.kind == "train" and self.outputs["kept"].stat().st_size:
+            # Durable before the update is sent: once that counts, this is what the next round starts from.
+            make_folder(self._kept)
+            move_durably(self.outputs["kept"], self._kept / str(assignment.round))
+        is_large, is_precious = size > INLINE_BYTES, result.seconds >= WORTH_SYNCING_SECONDS
+        if is_large:
+            self._result_files.add(stem)
+            payload = Blob.from_file(written.replace(self._results / stem))
+        else:
+            payload = Blob.of(written.read_bytes())
+            result.payload.data = payload.read()
+        result.payload.digest, result.payload.size = payload.digest, payload.size
+        if is_large or is_precious:
+            self._save(stem, result, is_precious)
+        self._finished[stem] = Finished(result, payload)
+        return self._finished[stem]
+
+    def forget_results(self, before_round: int = 0, assignment_id: str = "") -> bool:
+        """Whether there was any to forget."""
+
+        def is_stale(name: str) -> bool:
+            number, _, rest = name.lstrip(".").partition("-")
+            return not number.isdecimal() or int(number) < before_round or rest.partition(".")[0] == assignment_id
+
+        stale = list(filter(is_stale, self._finished))
+        for stem in stale:
+            del self._finished[stem]
+        for name in list(filter(is_stale, self._result_files)):
+            (self._results / name).unlink(missing_ok=True)
+            self._result_files.remove(name)
+        return bool(stale)
+
+    def kept_state(self, assignment: Assignment) -> Path | None:
+        """What was kept after the last round that counted. Training drops the rest, which can never count now."""
+        if not assignment.kept_round or not self._kept.exists():
+            return None
+        rounds = sorted(int(path.name) for path in self._kept.iterdir())
+        # After a restore the coordinator may name a round that is long gone here; the nearest then serves.
+        chosen = max((number for number in rounds if number <= assignment.kept_round), default=min(rounds, default=0))
+        for number in rounds:
+            if number != chosen and assignment.kind == "train":
+                (self._kept / str(number)).unlink()
+        return self._kept / str(chosen) if rounds else None
+
+    def _save(self, stem: str, result: Result, durably: bool) -> None:
+        path = self._results / f"{stem}.result"
+        self._result_files.add(path.name)
+        if not durably:
+            path.write_bytes(result.SerializeToString())
+            return
+        if result.payload.size > INLINE_BYTES:
+            sync(self._results / stem)
+        write_durably(path, result.SerializeToString())
+        for folder in (self._root, self._root.parent):
+            sync(folder)
+
+
+def _stem(assignment: Assignment) -> str:
+    return f"{assignment.round}-{assignment.id}"

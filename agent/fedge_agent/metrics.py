@@ -1,0 +1,23 @@
+"""The agent's Prometheus metrics."""
+
+from prometheus_client import Counter, Gauge
+
+CONNECTED = Gauge("fedge_agent_connected", "1 while the coordinator's stream is open.")
+CONNECTIONS = Counter("fedge_agent_connections", "Connections made.")
+SITTING_OUT = Gauge("fedge_agent_sitting_out", "1 while one of the owner's limits keeps work away.")
+WORK = Counter("fedge_agent_work", "Assignments by outcome: done, a job or system fault, or declined.", ["outcome"])
+WORK_SECONDS = Counter("fedge_agent_work_seconds", "Time that workers spent on assignments.")
+WORKERS = Gauge("fedge_agent_workers", "Warm workers.")
+WORKER_MEMORY = Gauge("fedge_agent_worker_memory_bytes", "Resident memory of the workers.")
+PAYLOAD_BYTES = Counter("fedge_agent_payload_bytes", "Payloads moved.", ["direction"])
+EXPIRY = Gauge("fedge_agent_certificate_expiry_timestamp_seconds", "When the certificate expires.")
+CLOCK_SKEW = Gauge("fedge_agent_clock_skew_seconds", "This device's clock, less the coordinator's.")
+DISK_FREE = Gauge("fedge_agent_disk_free_bytes", "Room on the state folder's disk.")
+MEMORY_AVAILABLE = Gauge("fedge_agent_memory_available_bytes", "Memory available on the device.")
+TEMPERATURE = Gauge("fedge_agent_temperature_celsius", "The hottest sensor; NaN if there is none.")
+ON_BATTERY = Gauge("fedge_agent_on_battery", "1 while the device runs on its battery.")
+
+for _outcome in ("done", "job", "system", "unfit"):
+    WORK.labels(_outcome)
+for _direction in ("up", "down"):
+    PAYLOAD_BYTES.labels(_direction)

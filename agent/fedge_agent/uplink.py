@@ -1,0 +1,187 @@
+"""Keeps the agent connected and its certificate fresh, and says why when it cannot."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from grpc import StatusCode
+
+from fedge import __version__, text
+from fedge.blob import Blob
+from fedge.errors import FedgeError
+from fedge.link import enrol
+from fedge.link.diagnose import diagnose, is_unreachable
+from fedge.link.identity import Identity
+from fedge.link.keys import BACKDATE_SECONDS
+from fedge.v1 import PROTOCOL
+from fedge.v1 import fleet_pb2 as pb
+from fedge_agent import metrics
+from fedge_agent.config import Config
+from fedge_agent.connection import Connection, LinkLost
+
+log = logging.getLogger(__name__)
+
+# The longest wait between tries. Dialling nothing costs one packet; a refused handshake costs kilobytes.
+_UNREACHABLE_SECONDS, _REFUSED_SECONDS, _REVOKED_SECONDS = 5.0, 15.0, 300.0
+_STEADY_SECONDS = 5.0
+
+
+class Uplink:
+    def __init__(
+        self,
+        identity_file: Path,
+        config: Callable[[], Config],
+        standing: Callable[[], pb.Standing],
+        on_message: Callable[[Connection, pb.CoordinatorMessage], None],
+    ) -> None:
+        self.identity = Identity.load(identity_file)
+        self.connection: Connection | None = None
+        self.problem, self.clock_fault = "connecting", ""
+        self._identity_file, self._config, self._standing, self._on_message = (
+            identity_file,
+            config,
+            standing,
+            on_message,
+        )
+        self._announced = pb.Standing()
+        self._must_renew, self._renewal_problem = False, ""
+        self._redial = asyncio.Event()
+        # The coordinator's time, less this device's time since boot: a wrong clock here cannot upset renewal.
+        self._epoch = time.time() - _since_boot()
+        metrics.CONNECTED.set_function(lambda: self.connection is not None)
+        metrics.EXPIRY.set_function(lambda: self.identity.subject.expires)
+
+    def send(self, message: pb.AgentMessage) -> None:
+        """For what is of no use later. It is dropped while the link is down or far behind."""
+        if self.connection and self.connection.backlog < 100:
+            self.connection.send(message)
+
+    def announce(self) -> None:
+        if self.connection and (standing := self._standing()) != self._announced:
+            self._announced = standing
+            self.connection.send(pb.AgentMessage(standing=standing))
+
+    def redial(self) -> None:
+        self._redial.set()
+
+    async def stay_connected(self) -> None:
+        failures = 0
+        try:
+            while True:
+                self._redial.clear()
+                addresses = self._config().coordinator or self.identity.addresses
+                address, started = addresses[failures % len(addresses)], time.monotonic()
+                if not (lost := await self._serve(address)):
+                    continue
+                await self._hang_up()
+                failures = 0 if self.problem == "" and time.monotonic() - started > _STEADY_SECONDS else failures + 1
+                longest = await self._explain(address, lost, failures)
+                # Jitter, so that a fleet that lost its coordinator together does not return together.
+                pause = random.uniform(0.2, 1) * min(longest, 0.5 * 2 ** min(failures // len(addresses), 10))
+                await _first_of(self._redial, timeout=pause)
+        finally:
+            await self._hang_up()
+
+    async def keep_certificate_fresh(self) -> None:
+        failures = 0
+        while True:
+            subject = self.identity.subject
+            if self._must_renew or self._epoch + _since_boot() > subject.renew_at:
+                failures = 0 if await self._renew() else failures + 1
+            longest = min(_REVOKED_SECONDS, (subject.expires - subject.issued) / 10)
+            pause = random.uniform(0.5, 1) * min(longest, 2 ** min(failures, 10))
+            await asyncio.sleep(min(pause, _UNREACHABLE_SECONDS) if is_unreachable(self._renewal_problem) else pause)
+
+    async def _serve(self, address: str) -> LinkLost | None:
+        """None means to dial again at once. The connection is then kept until the new one has replaced it, so
+        that a renewal never makes the agent miss a round."""
+        connection = Connection(address, self.identity, self._config().proxy)
+        try:
+            self._announced = self._standing()
+            welcome = await connection.greet(pb.Hello(protocol=PROTOCOL, version=__version__, standing=self._announced))
+        except BaseException as error:
+            await connection.close()
+            if isinstance(error, LinkLost):
+                return error
+            raise
+        await self._hang_up()
+        self.connection = connection
+        self._take_welcome(welcome, connection)
+        self._on_message(connection, pb.CoordinatorMessage(welcome=welcome))
+        connection.listen(lambda message: self._on_message(connection, message))
+        await _first_of(self._redial, connection.lost)
+        return connection.lost.result() if connection.lost.done() else None
+
+    async def _hang_up(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection:
+            await connection.close()
+
+    def _take_welcome(self, welcome: pb.Welcome, connection: Connection) -> None:
+        if self.problem:
+            log.info("connected to %s as %s", connection.address, self.identity.subject.name)
+        metrics.CONNECTIONS.inc()
+        self.problem, self._epoch = "", welcome.time - _since_boot()
+        if connection.identity is self.identity:
+            self._must_renew = welcome.roots_digest != Blob.of(self.identity.roots.encode()).digest
+
+    def check_clock(self) -> None:
+        skew = time.time() - (self._epoch + _since_boot())
+        metrics.CLOCK_SKEW.set(skew)
+        direction = "ahead of" if skew > 0 else "behind"
+        fault = f"clock fault: this device is {text.duration(abs(skew))} {direction} the coordinator; synchronise it"
+        if abs(skew) < BACKDATE_SECONDS or not self.connection:
+            self.clock_fault = ""
+        elif not self.clock_fault:
+            self.clock_fault = fault
+            log.warning(fault)
+
+    async def _explain(self, address: str, lost: LinkLost, failures: int) -> float:
+        """Note why the connection failed, and return the longest wait that suits that."""
+        problem, longest = f"lost the connection to {address}", _UNREACHABLE_SECONDS
+        if lost.code not in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
+            problem = f"the coordinator closed the connection: {lost}"
+            longest = _REVOKED_SECONDS if lost.code == StatusCode.PERMISSION_DENIED else longest
+        elif failures:
+            if found := await asyncio.to_thread(diagnose, address, self.identity.roots, self._config().proxy):
+                problem, longest = found, longest if is_unreachable(found) else _REFUSED_SECONDS
+            elif self.problem.startswith(("lost", "the coordinator refuses")) and failures > 2:
+                # Nothing is wrong with the coordinator's side of TLS. A renewal mends ours, or tells why not.
+                self._must_renew = True
+                problem = f"the coordinator refuses this certificate: {self._renewal_problem or 'renewing it'}"
+        if problem != self.problem:
+            log.warning(problem)
+        self.problem = problem
+        return longest
+
+    async def _renew(self) -> bool:
+        config = self._config()
+        try:
+            self.identity = await asyncio.to_thread(
+                enrol.renew, self.identity, self._identity_file, config.coordinator, config.proxy
+            )
+        except (FedgeError, OSError) as error:
+            if str(error) != self._renewal_problem:
+                log.warning("cannot renew the certificate: %s", error)
+            self._renewal_problem = str(error)
+            return False
+        log.info("renewed the certificate, until %s", text.timestamp(self.identity.subject.expires))
+        self._must_renew, self._renewal_problem = False, ""
+        self._epoch = max(self.identity.subject.issued - _since_boot(), self._epoch if self.connection else -1e18)
+        self.redial()
+        return True
+
+
+def _since_boot() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+async def _first_of(event: asyncio.Event, *others: asyncio.Future[LinkLost], timeout: float | None = None) -> None:
+    waiting = asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait({waiting, *others}, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()

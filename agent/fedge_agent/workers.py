@@ -1,0 +1,73 @@
+"""Warm workers, one for each job. Ending one gives the device its RAM and GPU back."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedge.daemon.service import release_memory
+from fedge.worker.messages import Setup
+from fedge.worker.process import Worker
+from fedge_agent import metrics
+from fedge_agent.config import Config
+from fedge_agent.job_folder import Code
+
+
+@dataclass
+class _Warm:
+    worker: Worker
+    config: Config
+    used_at: float
+
+
+class Workers:
+    def __init__(self, state_dir: Path, agent: str, on_output: Callable[[str, str], None]) -> None:
+        self._state_dir, self._agent, self._on_output = state_dir, agent, on_output
+        # The least recently used comes first.
+        self._warm: dict[str, _Warm] = {}
+        shutil.rmtree(state_dir / "scratch", ignore_errors=True)
+        metrics.WORKERS.set_function(lambda: len(self._warm))
+
+    def get(self, job_id: str, code: Code, config: Config) -> Worker:
+        warm = self._warm.get(job_id)
+        if not warm or not warm.worker.is_alive or warm.config is not config:
+            self.end(job_id)
+            # A memory limit is for all job code on the device, so only one worker may hold it.
+            while len(self._warm) >= (1 if config.memory else config.warm_workers):
+                self.end(next(iter(self._warm)))
+            worker = Worker(self._setup(code, config), lambda line: self._on_output(job_id, line), config.memory)
+            warm = _Warm(worker, config, 0)
+        self._warm.pop(job_id, None)
+        self._warm[job_id] = replace(warm, used_at=time.monotonic())
+        return warm.worker
+
+    def tend(self, config: Config, too_hot: bool, end_idle_now: bool) -> None:
+        """Hold busy workers still while the device is too hot, and end those that have been idle for long."""
+        for job_id, warm in list(self._warm.items()):
+            warm.worker.freeze(too_hot and warm.worker.is_busy)
+            if warm.worker.is_busy:
+                warm.used_at = time.monotonic()
+            elif end_idle_now or not warm.worker.is_alive or time.monotonic() - warm.used_at > config.worker_idle:
+                self.end(job_id)
+
+    def end(self, job_id: str) -> None:
+        if warm := self._warm.pop(job_id, None):
+            warm.worker.close()
+            release_memory()
+
+    def _setup(self, code: Code, config: Config) -> Setup:
+        dataset = config.datasets[code.dataset]
+        others = [path for path in config.datasets.values() if path.resolve() != dataset.resolve()]
+        return Setup(
+            job_folder=str(code.folder),
+            scratch=str(self._state_dir / "scratch" / secrets.token_hex(4)),
+            agent=self._agent,
+            dataset=str(dataset),
+            device=config.device,
+            threads=config.threads,
+            sandboxed=config.confines,
+            also_readable=list(map(str, config.sandbox_readable)),
+            hidden=list(map(str, (self._state_dir, *others))),
+        )

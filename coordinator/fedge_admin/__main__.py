@@ -1,0 +1,3 @@
+from fedge_admin.cli import main
+
+main()

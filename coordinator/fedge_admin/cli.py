@@ -1,0 +1,28 @@
+"""The `fedge` command: its subcommands put together."""
+
+from fedge.command import new_app, run_app
+from fedge_admin import profile
+from fedge_admin.commands import jobs, local, members, models
+
+app = new_app("Federated learning for real fleets of edge devices.", top_level=True)
+
+
+@app.callback()
+def choose_profile(file: profile.ProfileOption = None) -> None:
+    pass
+
+
+for command in (local.demo, local.new, local.check, members.login, members.renew, members.audit):
+    app.command()(command)
+for name, group in {
+    "job": jobs.app,
+    "model": models.app,
+    "agent": members.agents,
+    "token": members.tokens,
+    "person": members.people,
+}.items():
+    app.add_typer(group, name=name)
+
+
+def main() -> None:
+    run_app(app)

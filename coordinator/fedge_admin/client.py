@@ -1,0 +1,124 @@
+"""Calls to the coordinator's admin service, with errors in the user's terms."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+
+from fedge.blob import Blob
+from fedge.errors import BadInput, FedgeError
+from fedge.files import replacing
+from fedge.link.channel import client_options, credentials
+from fedge.link.identity import Identity
+from fedge.v1 import admin_pb2 as pb
+from fedge.v1.admin_pb2_grpc import AdminServiceStub
+
+ENDED = ("completed", "failed", "aborted")
+_CONNECT_SECONDS = 10
+_CALL_SECONDS = 120
+
+
+class Unreachable(FedgeError):
+    """The coordinator may just be restarting."""
+
+
+class Client:
+    def __init__(self, profile: Path) -> None:
+        if not profile.exists():
+            raise BadInput(
+                f"there is no profile at {profile}; set FEDGE_PROFILE to the coordinator's admin.toml, "
+                "or run `fedge login TOKEN`"
+            )
+        self._profile, self.identity = profile, Identity.load(profile)
+        self._stub: AdminServiceStub | None = None
+
+    def call(self, method: str, **fields: Any) -> Any:
+        """The JSON reply of a unary call, whose request has these fields."""
+        request = getattr(pb, pb.DESCRIPTOR.services_by_name["AdminService"].methods_by_name[method].input_type.name)
+        with self._connected() as stub:
+            return json.loads(getattr(stub, method)(request(**fields), timeout=_CALL_SECONDS).json)
+
+    def submit(self, bundle: Blob, weights: Path | None) -> dict[str, Any]:
+        def pieces() -> Iterator[pb.SubmitPiece]:
+            yield from (pb.SubmitPiece(bundle=chunk) for chunk in bundle.chunks())
+            if weights:
+                unhashed = Blob("", weights.stat().st_size, weights)
+                yield from (pb.SubmitPiece(weights=chunk) for chunk in unhashed.chunks())
+
+        with self._connected() as stub:
+            return dict(json.loads(stub.SubmitJob(pieces()).json))
+
+    def watch(self, job: str) -> Iterator[dict[str, Any]]:
+        """The whole job each time that it changes, until it ends. A restart of the coordinator is sat out."""
+        view: dict[str, Any] = {}
+        while view.get("state") not in ENDED:
+            try:
+                rounds: list[Any] = []
+                with self._connected() as stub:
+                    for document in stub.WatchJob(pb.JobRequest(job=view.get("id", job))):
+                        change = json.loads(document.json)
+                        rounds += change["rounds"]
+                        yield (view := {**change, "rounds": rounds})
+            except Unreachable as error:
+                if not view:
+                    raise
+                yield (view := {**view, "state": "waiting", "reason": f"{error} Trying again."})
+                time.sleep(1)
+
+    def export(self, job: str, file_format: str, which_round: str, target: Path) -> dict[str, Any]:
+        with replacing(target, 0o666) as file, self._connected() as stub:
+            pieces = stub.ExportModel(pb.ExportRequest(job=job, format=file_format, round=which_round))
+            about = json.loads(next(pieces).about.json)
+            for piece in pieces:
+                file.write(piece.chunk.data)
+            return {**about, "file": str(target), "bytes": file.tell()}
+
+    def renew(self) -> None:
+        from fedge.link import enrol
+
+        self.identity = enrol.renew(self.identity, self._profile)
+
+    @contextmanager
+    def _connected(self) -> Iterator[AdminServiceStub]:
+        self._stub = self._stub or self._connect()
+        try:
+            yield self._stub
+        except grpc.RpcError as error:
+            if error.code() in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.UNAUTHENTICATED):
+                self._stub = None
+                raise Unreachable("the connection to the coordinator was lost.") from None
+            kind = BadInput if error.code() in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND) else FedgeError
+            raise kind(error.details()) from None
+
+    def _connect(self) -> AdminServiceStub:
+        self._renew_if_due()
+        for address in self.identity.addresses:
+            channel = grpc.secure_channel(address, credentials(self.identity), client_options(address))
+            try:
+                # An empty health check: it fails at once where waiting for the channel would not.
+                channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=_CONNECT_SECONDS)
+                return AdminServiceStub(channel)
+            except grpc.RpcError:
+                channel.close()
+        from fedge.link.diagnose import diagnose
+
+        refused = f"the coordinator refuses the certificate in {self._profile}; try `fedge renew`, or log in again."
+        raise Unreachable(diagnose(self.identity.addresses[0], self.identity.roots) or refused)
+
+    def _renew_if_due(self) -> None:
+        if time.time() < self.identity.subject.renew_at:
+            return
+        try:
+            self.renew()
+        except (FedgeError, OSError) as error:
+            if time.time() > self.identity.subject.expires:
+                raise Unreachable(
+                    f"the certificate in {self._profile} has expired, and renewing failed: {error}"
+                ) from None
+            print(f"warning: cannot renew the certificate in {self._profile}: {error}", file=sys.stderr)

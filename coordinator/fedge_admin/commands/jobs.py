@@ -1,0 +1,106 @@
+"""`fedge job`."""
+
+import time
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+from fedge.command import AsJson, new_app
+from fedge.text import count, listing
+from fedge_admin import job_view
+from fedge_admin.commands.local import JobFolder
+from fedge_admin.commands.remote import JobName, connect
+from fedge_admin.output import emit, note, table
+from fedge_admin.profile import ProfileOption
+
+app = new_app("Submit jobs, and follow and steer them.")
+
+
+@app.command()
+def submit(
+    folder: JobFolder,
+    wait: Annotated[bool, typer.Option("--wait", help="Watch it, and exit 1 unless it completes.")] = False,
+    as_json: AsJson = False,
+    _: ProfileOption = None,
+) -> None:
+    """Check a job's folder and send it to the coordinator."""
+    from fedge_admin.job_files import read_job
+
+    files, client = read_job(folder), connect()
+    if left := files.left_behind:
+        note(f"{count(len(left), 'file')} not sent, as `include` in job.toml does not list them: {listing(left)}")
+    job = client.submit(files.bundle, files.weights)
+    if wait:
+        note(f"Submitted {job['name']} as {job['id']}. Ctrl-C stops the watching, not the job.")
+        _watch_to_the_end(client.watch(job["id"]), as_json)
+    emit(job, as_json, lambda job: f"Submitted {job['name']} as {job['id']}. Follow it: fedge job watch {job['id']}")
+
+
+@app.command("list")
+def list_jobs(as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Every job, oldest first."""
+
+    def as_table(jobs: list[dict[str, Any]]) -> str:
+        rows = [{**job, "round": f"{job['round']}/{job['total_rounds']}"} for job in jobs]
+        return table(rows, ["id", "name", "state", "round", "submitted", "reason"], "No jobs yet: fedge job submit DIR")
+
+    emit(connect().call("ListJobs"), as_json, as_table)
+
+
+@app.command()
+def show(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """What a job is waiting for, and its latest rounds. --json has every round, with each agent's figures."""
+    emit(connect().call("ShowJob", job=job), as_json, job_view.describe)
+
+
+@app.command()
+def watch(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Follow a job until it ends. Exits 1 unless it completes."""
+    _watch_to_the_end(connect().watch(job), as_json)
+
+
+@app.command()
+def logs(
+    job: JobName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    as_json: AsJson = False,
+    _: ProfileOption = None,
+) -> None:
+    """A job's events and failures, and its output on devices whose owners share logs."""
+    from fedge_admin.client import ENDED
+
+    client, lines = connect(), list[dict[str, Any]]()
+    while True:
+        is_last = not follow or client.call("ShowJob", job=job)["state"] in ENDED
+        new = client.call("ReadLogs", job=job, after=lines[-1]["id"] if lines else 0)
+        lines += new
+        for line in new if not as_json else ():
+            emit(line, False, lambda line: f"{line['time']} {line['source']}: " + line["text"].replace("\n", "\n  "))
+        if is_last:
+            return emit(lines, as_json, lambda _: "")
+        time.sleep(1)
+
+
+@app.command()
+def pause(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Stop a job's work until it is resumed. Updates that are finished are not trained again."""
+    emit(connect().call("PauseJob", job=job), as_json, job_view.headline)
+
+
+@app.command()
+def resume(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Have a paused or failed job go on from its last round."""
+    emit(connect().call("ResumeJob", job=job), as_json, job_view.headline)
+
+
+@app.command()
+def abort(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """End a job and its workers. Its committed rounds can still be exported."""
+    emit(connect().call("AbortJob", job=job), as_json, job_view.headline)
+
+
+def _watch_to_the_end(views: Iterable[job_view.View], as_json: bool) -> None:
+    job = job_view.follow(views)
+    emit(job, as_json, job_view.describe)
+    raise typer.Exit(0 if job["state"] == "completed" else 1)

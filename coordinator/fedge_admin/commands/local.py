@@ -1,0 +1,78 @@
+"""Commands that need no coordinator."""
+
+import signal
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedge import text
+from fedge.command import AsJson, Datasets, parse_datasets
+from fedge.errors import BadInput
+from fedge_admin import job_view, starter
+from fedge_admin.output import cell, emit
+
+JobFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The job's folder.")]
+
+
+def demo(
+    name: Annotated[str, typer.Argument(help="Which demo.")] = "digits",
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to leave model.onnx.")] = Path(),
+    as_json: AsJson = False,
+) -> None:
+    """Train on three real agents on this machine, and leave model.onnx."""
+    from fedge_admin.demo import run_demo
+
+    if name != "digits":
+        raise BadInput(f"there is no demo {name!r}; {text.suggest(name, ['digits'])}")
+    _clean_up_when_ended()
+    done = run_demo(out)
+    score = f"{done['model']} scores {done['accuracy']:.1%} on held-out digits, in onnxruntime."
+    emit(done, as_json, lambda job: f"{job_view.describe(job, 5)}\n\n{score}\nFor a job of your own: fedge new my-job")
+
+
+def new(
+    folder: JobFolder,
+    template: Annotated[str, typer.Option(metavar="NAME")] = "digits",
+    as_json: AsJson = False,
+) -> None:
+    """Make a job folder that runs as it is, with sample data."""
+    files = starter.create_job(folder, template)
+    starter.write_digits([folder / "data"])
+    next_step = f"fedge check {folder} --dataset {template}={folder / 'data'}"
+    made = {"folder": str(folder), "files": files, "next": next_step}
+    emit(made, as_json, lambda _: f"Wrote {', '.join(files)} and sample data in {folder}. Try it:\n  {next_step}")
+
+
+def check(folder: JobFolder, dataset: Datasets = None, as_json: AsJson = False) -> None:
+    """Run one round and an export on this machine, before a fleet sees the job."""
+    import asyncio
+
+    from fedge_admin.check import Check
+    from fedge_admin.job_files import read_job
+
+    files, paths = read_job(folder), parse_datasets(dataset)
+    if files.job.dataset not in paths:
+        raise BadInput(f"the job reads the dataset {files.job.dataset!r}; give --dataset {files.job.dataset}=PATH")
+
+    async def run(scratch: Path) -> dict[str, object]:
+        return await Check(files, paths[files.job.dataset], scratch).run()
+
+    _clean_up_when_ended()
+    with tempfile.TemporaryDirectory(prefix="fedge-check-", ignore_cleanup_errors=True) as scratch:
+        result = asyncio.run(run(Path(scratch)))
+    emit(
+        result,
+        as_json,
+        lambda r: (
+            f"ok  trained on {r['samples']} samples in {text.duration(r['seconds'])}: {cell(r['metrics'])}\n"
+            f"ok  the model is {text.size(r['model_bytes'])}, and its ONNX export matches PyTorch\n"
+            f"hash {r['hash']}\nNext: fedge job submit {folder} --wait"
+        ),
+    )
+
+
+def _clean_up_when_ended() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)

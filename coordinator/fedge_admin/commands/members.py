@@ -1,0 +1,123 @@
+"""Agents, people, their tokens, and the audit log."""
+
+import getpass
+import zlib
+from typing import Annotated, Any
+
+import typer
+
+from fedge import text
+from fedge.command import AsJson, TokenArgument, new_app
+from fedge.errors import BadInput
+from fedge.files import make_folder
+from fedge_admin.commands.remote import connect
+from fedge_admin.output import emit, fields, note, table
+from fedge_admin.profile import ProfileOption, profile_path
+
+agents = new_app("List and revoke devices.")
+people = new_app("List and revoke people.")
+tokens = new_app("Make, list and revoke join tokens.")
+
+
+@agents.command("list")
+def list_agents(as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Every device, and why it sits out if it does."""
+    columns = ["name", "state", "datasets", "labels", "last_seen", "sits_out"]
+    emit(connect().call("ListAgents"), as_json, lambda rows: table(rows, columns, "No agents yet: fedge token create"))
+
+
+@agents.command("show")
+def show_agent(name: str, as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """All that the coordinator knows of a device."""
+    known = {agent["name"]: agent for agent in connect().call("ListAgents")}
+    if name not in known:
+        raise BadInput(f"there is no agent {name!r}; {text.suggest(name, known)}")
+    emit(known[name], as_json, fields)
+
+
+@agents.command("revoke")
+def revoke_agent(name: str, as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Shut a device out at once, and drop any update of its that is not committed yet."""
+    emit(connect().call("RevokeMember", name=name, is_agent=True), as_json, lambda _: f"Revoked {name}.")
+
+
+@people.command("list")
+def list_people(as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Everyone who has logged in."""
+    emit(connect().call("ListPeople"), as_json, lambda rows: table(rows, ["name", "role", "state", "joined"]))
+
+
+@people.command("revoke")
+def revoke_person(name: str, as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Shut a person out at once, and revoke the tokens that they made."""
+    emit(connect().call("RevokeMember", name=name, is_agent=False), as_json, lambda _: f"Revoked {name}.")
+
+
+@tokens.command("create")
+def create_token(
+    uses: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many may join with it.")] = 1,
+    ttl: Annotated[str, typer.Option(help="How long it lasts, such as 15m or 7d.")] = "1h",
+    role: Annotated[str, typer.Option(metavar="agent|viewer|operator|admin")] = "agent",
+    as_json: AsJson = False,
+    _: ProfileOption = None,
+) -> None:
+    """Print a token for `fedge-agent join`, or for a person's `fedge login`."""
+    made = connect().call("CreateToken", role=role.lower(), uses=uses, ttl_seconds=text.parse_duration(ttl))
+    use = "fedge-agent join" if made["role"] == "agent" else "fedge login"
+    note(f"Token {made['id']}, for `{use} TOKEN`: {text.count(uses, 'use')}, until {made['expires']}.")
+    emit(made, as_json, lambda made: str(made["token"]))
+
+
+@tokens.command("list")
+def list_tokens(as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """The tokens that can still be used."""
+    columns = ["id", "role", "uses_left", "expires", "created_by"]
+    emit(connect().call("ListTokens"), as_json, lambda rows: table(rows, columns, "No token can be used."))
+
+
+@tokens.command("revoke")
+def revoke_token(
+    token_id: Annotated[str, typer.Argument(metavar="ID")], as_json: AsJson = False, _: ProfileOption = None
+) -> None:
+    """Withdraw a token. Those who have joined with it stay."""
+    emit(connect().call("RevokeToken", id=token_id), as_json, lambda _: f"Revoked token {token_id}.")
+
+
+def login(
+    token: TokenArgument,
+    name: Annotated[str | None, typer.Option(help="For the audit log. Default: your user name and a tag.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Give up the profile that is there.")] = False,
+    as_json: AsJson = False,
+    _: ProfileOption = None,
+) -> None:
+    """Get a certificate of your own, and save it as your profile."""
+    from fedge.link import enrol
+    from fedge.link.token import decode_token, read_token
+
+    path, token = profile_path(), read_token(token)
+    if path.exists() and not replace:
+        raise BadInput(f"{path} already holds a profile; give another --profile FILE, or --replace")
+    # The tag is the same when a login is tried again, and differs from one token to the next.
+    name = text.check_name(name or f"{getpass.getuser()}-{zlib.crc32(decode_token(token)[2]) % 0x10000:04x}")
+    make_folder(path.absolute().parent)
+    role = enrol.join(token, name, path, as_agent=False).subject.role
+    done = {"name": name, "role": role, "profile": str(path)}
+    emit(done, as_json, lambda _: f"Logged in as {name}, with the role {role}. Your profile is {path}.")
+
+
+def renew(as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Renew your certificate now. Any command does so when it is due."""
+    client = connect()
+    client.renew()
+    done: dict[str, Any] = {"certificate_expires": text.timestamp(client.identity.subject.expires)}
+    emit(done, as_json, lambda done: f"Renewed until {done['certificate_expires']}.")
+
+
+def audit(
+    limit: Annotated[int, typer.Option(min=1, max=10_000_000, help="How many of the newest entries.")] = 1000,
+    as_json: AsJson = False,
+    _: ProfileOption = None,
+) -> None:
+    """Who did what, and when."""
+    columns = ["time", "who", "action", "target", "detail"]
+    emit(connect().call("ReadAudit", limit=limit), as_json, lambda rows: table(rows, columns))

@@ -1,0 +1,50 @@
+"""`fedge model`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedge import text
+from fedge.command import AsJson, new_app
+from fedge.errors import BadInput
+from fedge_admin.commands.remote import JobName, connect
+from fedge_admin.output import cell, emit, table
+from fedge_admin.profile import ProfileOption
+
+app = new_app("List and export trained models.")
+
+
+@app.command("list")
+def list_models(as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Each job's latest model, and its best round."""
+    columns = ["name", "job", "round", "best", "metrics"]
+    emit(connect().call("ListModels"), as_json, lambda models: table(models, columns, "No models yet."))
+
+
+@app.command()
+def export(
+    job: JobName,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")],
+    file_format: Annotated[
+        str | None, typer.Option("--format", metavar="onnx|safetensors", help="Default: by FILE's ending, else onnx.")
+    ] = None,
+    which_round: Annotated[
+        str, typer.Option("--round", metavar="N|best|last", help="Default: best if the job names a metric, else last.")
+    ] = "",
+    as_json: AsJson = False,
+    _: ProfileOption = None,
+) -> None:
+    """Write a job's model to a file. An ONNX file is first checked against PyTorch."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise BadInput(f"cannot write {output}: give a file's name in a folder that exists")
+    file_format = (file_format or ("safetensors" if output.suffix.lower() == ".safetensors" else "onnx")).lower()
+    emit(connect().export(job, file_format, which_round.lower(), output), as_json, _describe_export)
+
+
+def _describe_export(about: dict[str, Any]) -> str:
+    difference = about.get("largest_difference")
+    checked = "" if difference is None else f"\nonnxruntime agrees with PyTorch to within {difference:.1e}."
+    metrics = f" ({cell(about['metrics'])})" if about["metrics"] else ""
+    which = f"round {about['round']} of {about['name']}{metrics}"
+    return f"Wrote {about['file']}, {text.size(about['bytes'])}: {which}.{checked}"

@@ -1,0 +1,1 @@
+"""The coordinator: rounds, certificate authority, store and services."""

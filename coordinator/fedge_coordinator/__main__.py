@@ -1,0 +1,3 @@
+from fedge_coordinator.cli import main
+
+main()

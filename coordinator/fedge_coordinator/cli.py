@@ -1,0 +1,137 @@
+"""The `fedge-coordinator` command. Each subcommand imports what it needs, which keeps --help quick."""
+
+import os
+import resource
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedge.command import MetricsAddress, StateDir, new_app, run_app
+from fedge.daemon.state import check_state_dir, find_state_dir, lock_state_dir
+from fedge.link.address import DEFAULT_PORT
+from fedge.text import listing, timestamp
+
+METRICS_PORT = 9743
+
+app = new_app("The fedge coordinator: it runs rounds, issues certificates and exports models.", top_level=True)
+
+
+@app.command()
+def init(
+    host: Annotated[list[str], typer.Option(help="A name or address by which devices dial it. May be repeated.")],
+    state_dir: StateDir = None,
+    port: Annotated[int, typer.Option(help="The next port is for enrolment.")] = DEFAULT_PORT,
+    certificate_lifetime: Annotated[str, typer.Option(help="Certificates renew at two thirds of it.")] = "7d",
+) -> None:
+    """Make the certificate authority and the first admin's profile."""
+    from fedge_coordinator.installation import ADMIN_PROFILE, initialise
+
+    folder = _folder(state_dir)
+    if initialise(folder, {"hosts": host, "port": port, "certificate_lifetime": certificate_lifetime}):
+        print(f"Set up {folder}. Next:\n  fedge-coordinator run --state-dir {folder}")
+        print(f"  export FEDGE_PROFILE={folder / ADMIN_PROFILE}\n  fedge token create")
+    else:
+        print(f"{folder} is already set up, and nothing was changed. To add a name: fedge-coordinator add-host NAME")
+
+
+@app.command()
+def run(state_dir: StateDir = None, metrics: MetricsAddress = None) -> None:
+    """Serve until SIGTERM. Unfinished jobs go on from their last round."""
+    from fedge.daemon.logs import start_logging
+    from fedge.daemon.metrics import serve_metrics
+    from fedge.daemon.service import run_service
+    from fedge_coordinator.daemon import run_coordinator
+
+    folder = _folder(state_dir)
+    check_state_dir(folder, "coordinator")
+    with lock_state_dir(folder, "coordinator"):
+        start_logging("coordinator")
+        # One descriptor for each agent.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        serve_metrics(metrics, METRICS_PORT)
+        run_service(run_coordinator(folder))
+
+
+@app.command()
+def backup(file: Path, state_dir: StateDir = None) -> None:
+    """Write everything, the authority's key included, to one file. The coordinator may be running."""
+    from fedge_coordinator.backup import back_up
+
+    back_up(_folder(state_dir), file)
+    print(f"Wrote {file}. It holds the certificate authority's key: keep it as safe as the coordinator.")
+
+
+@app.command()
+def restore(file: Path, state_dir: StateDir = None) -> None:
+    """Put a backup in place, with the coordinator stopped. The same agents then connect to it."""
+    from fedge_coordinator import backup
+
+    done = backup.restore(file, _folder(state_dir))
+    print(f"Restored the backup of {timestamp(done.made)}.")
+    if done.set_aside:
+        print(f"What it replaced is in {done.set_aside}; delete that once you are sure.")
+    if done.revoked_again is None:
+        print("Revocations made after the backup could not be read. Unused tokens have been revoked. Revoke again any")
+        print("agent or person revoked since then, even one that joined later and is listed only once it connects.")
+        print(f"Trusted now: {', '.join(done.still_trusted)}")
+    else:
+        print(f"Revocations made after the backup are kept: {listing(done.revoked_again, 50) or 'there were none'}.")
+
+
+@app.command()
+def add_host(names: list[str], state_dir: StateDir = None) -> None:
+    """Add names or addresses to the coordinator's certificate. Nothing restarts, and nobody enrols again."""
+    from fedge_coordinator.installation import add_hosts
+
+    print(f"The coordinator's certificate now names {', '.join(add_hosts(_folder(state_dir), names))}.")
+
+
+@app.command()
+def recover_admin(
+    state_dir: StateDir = None, name: Annotated[str, typer.Option(help="The admin's name.")] = "admin"
+) -> None:
+    """Write a new admin.toml, for when the last admin's profile is lost."""
+    from fedge_coordinator.installation import ADMIN_PROFILE, local_user, open_registrar
+
+    folder = _folder(state_dir)
+    with open_registrar(folder) as registrar:
+        registrar.make_admin(name, local_user()).save(folder / ADMIN_PROFILE)
+    print(f"Wrote {folder / ADMIN_PROFILE}, the profile of {name}.")
+
+
+@app.command()
+def rotate_ca(
+    state_dir: StateDir = None,
+    finish: Annotated[bool, typer.Option("--finish", help="Stop trusting the old root.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Finish even if some members have not caught up.")] = False,
+) -> None:
+    """Move to a new root. Both are trusted until you run this again with --finish."""
+    from fedge_coordinator.installation import finish_rotation, start_rotation
+
+    if finish:
+        finish_rotation(_folder(state_dir), force)
+        print("The old root is no longer trusted. Make a new backup.")
+    else:
+        start_rotation(_folder(state_dir))
+        print("Both roots are trusted. Agents move over as they connect, and people with `fedge renew`.")
+        print("Make a new backup, and later run: fedge-coordinator rotate-ca --finish")
+
+
+@app.command()
+def approve(job_hash: Annotated[str, typer.Argument(metavar="HASH")], state_dir: StateDir = None) -> None:
+    """Let this job's code run here even where coordinator.toml, or a kernel with no sandbox, would refuse it."""
+    from fedge.worker import policy
+
+    check_state_dir(_folder(state_dir), "coordinator")
+    policy.approve(_folder(state_dir), job_hash)
+    print("Approved.")
+
+
+def _folder(given: Path | None) -> Path:
+    return find_state_dir(given, "coordinator")
+
+
+def main() -> None:
+    os.umask(0o077)
+    run_app(app)

@@ -1,0 +1,44 @@
+"""The schema of coordinator.toml."""
+
+import ipaddress
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from fedge.link.address import DEFAULT_PORT, join_address
+from fedge.link.channel import is_loopback
+from fedge.settings import Seconds
+from fedge.worker.policy import CodePolicy
+
+FILE_NAME = "coordinator.toml"
+
+
+def _check_host(host: str) -> str:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        if re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*", host, re.ASCII):
+            return host.lower()
+        raise ValueError(f"{host!r} is not a host name or an IP address; a port goes in --port") from None
+    if address.is_unspecified:
+        raise ValueError(f"devices cannot dial {host}; give the name or address by which they reach this machine")
+    return str(address)
+
+
+class Config(CodePolicy):
+    hosts: list[Annotated[str, AfterValidator(_check_host)]] = Field(min_length=1, max_length=32)
+    port: int = Field(DEFAULT_PORT, ge=1, le=65534)
+    listen: list[str] = []
+    certificate_lifetime: Annotated[Seconds, Field(ge=5, le=10 * 365 * 86400)] = 7 * 86400
+    renewal_window: Seconds = 180 * 86400
+
+    @property
+    def addresses(self) -> list[str]:
+        return [join_address(host, self.port) for host in self.hosts]
+
+    @property
+    def interfaces(self) -> list[str]:
+        if self.listen or not all(map(is_loopback, self.hosts)):
+            return self.listen or ["::"]
+        return sorted({"127.0.0.1" if host == "localhost" else host for host in self.hosts})

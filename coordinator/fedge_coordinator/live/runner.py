@@ -1,0 +1,202 @@
+"""Carries out one job's plan. All that it holds can be rebuilt from the last commit, which is how it recovers."""
+
+import asyncio
+import itertools
+import logging
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedge import text
+from fedge.blob import INLINE_BYTES, Blob
+from fedge.daemon.logs import about
+from fedge.daemon.threads import in_thread
+from fedge.errors import FedgeError
+from fedge.methods.exchange import Ask, Reply
+from fedge.worker.messages import Request
+from fedge_coordinator import metrics
+from fedge_coordinator.live.exchange import Exchange, JobContext
+from fedge_coordinator.live.fleet import Fleet
+from fedge_coordinator.live.job_log import JobLog
+from fedge_coordinator.live.workshop import Workshop
+from fedge_coordinator.rounds.plan import Commit, Initialise, Plan, plan_job
+from fedge_coordinator.rounds.record import Tally
+from fedge_coordinator.store.database import storage_trouble
+from fedge_coordinator.store.jobs import JobStore, StoredJob
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
+# Left free for the database, so that a job can still be aborted and an agent revoked.
+_RESERVE_BYTES = 4 * 2**20
+
+
+class NoRoom(OSError):
+    """The next exchange would not fit on the disk."""
+
+
+@dataclass(frozen=True)
+class Facilities:
+    store: JobStore
+    fleet: Fleet
+    workshop: Workshop
+    job_log: JobLog
+    spool: Path
+
+
+class JobRunner:
+    def __init__(self, stored: StoredJob, facilities: Facilities) -> None:
+        self.stored, self.job = stored, stored.job()
+        # The round in progress; 0 until the first weights are committed.
+        self.round = 0
+        # Who has an update in the round that is not committed yet.
+        self._contributors: set[str] = set()
+        self._with, self._spool = facilities, facilities.spool / stored.id
+        self._exchange: Exchange | None = None
+        self._doing, self._trouble = "starting", ""
+        self._tally, self._kept_rounds, self._committed_at = Tally(), dict[str, int](), time.time()
+
+    def status(self) -> tuple[str, str]:
+        """The job's state, and one sentence on what it waits for."""
+        fleet, where = self._with.fleet, f"round {self.round}: " if self.round else ""
+        if self._trouble:
+            return "paused", f"{self._trouble}; the job goes on by itself once that is mended"
+        if not fleet.settled.is_set():
+            return "waiting", f"the coordinator restarted; giving {text.listing(fleet.expected)} time to reconnect"
+        if exchange := self._exchange:
+            is_moving = exchange.gather.working or exchange.gather.is_over
+            return "running" if is_moving else "waiting", where + exchange.reason()
+        return "running", where + self._doing
+
+    async def run(self) -> str:
+        """Go on from the last commit until the job ends, and return how. Storage trouble only pauses it."""
+        await self._with.fleet.settled.wait()
+        while True:
+            try:
+                state, reason = await self._play_to_the_end()
+                await in_thread(self._with.store.set_state, self.stored.id, state, reason)
+                return f"{state}: {reason}"
+            except Exception as error:
+                trouble = str(error) if isinstance(error, NoRoom) else storage_trouble(error) or repr(error)
+                if not self._trouble:
+                    self._with.job_log.add(self.stored.id, "coordinator", f"paused: {trouble}", self.round)
+                self._trouble = trouble
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def holds_update_of(self, agent: str) -> bool:
+        """Whether an exchange that has closed put this agent's update into the uncommitted round."""
+        gather = self._exchange and self._exchange.gather
+        return agent in self._contributors or bool(gather and gather.is_over and agent in gather.accepted)
+
+    async def _play_to_the_end(self) -> tuple[str, str]:
+        try:
+            plan, context = await in_thread(self._load)
+            answer: Any = None
+            while step := await in_thread(self._advance, plan, answer):
+                answer = await (self._ask(step, context) if isinstance(step, Ask) else self._initialise(step))
+        except FedgeError as error:
+            return "failed", f"round {self.round}: {error}" if self.round else str(error)
+        except Exception as error:
+            if storage_trouble(error):
+                raise
+            log.exception("job %s hit a fault in fedge", self.stored.id)
+            return "failed", f"a fault in fedge ({error!r}); see the coordinator's log, then `fedge job resume`"
+        return "completed", f"all {text.count(self.job.rounds, 'round')} done"
+
+    def _load(self) -> tuple[Plan, JobContext]:
+        store, job_id = self._with.store, self.stored.id
+        first = store.blobs(job_id, 0)
+        last, self._committed_at = store.last_commit(job_id) or (None, time.time())
+        self._tally, self._contributors = Tally(), set()
+        self._kept_rounds = {agent: record["round"] for record in store.records(job_id) for agent in record["agents"]}
+        numbers = itertools.count()
+
+        def new_file() -> Path:
+            path = self._spool / f"made-{next(numbers)}"
+            self._spool.mkdir(parents=True, exist_ok=True)
+            # One left by a crash may be a link to a committed model, which must not be written over.
+            path.unlink(missing_ok=True)
+            return path
+
+        context = JobContext(job_id, self.job, first["bundle"], self._spool, self._kept_rounds, self._note_rejection)
+        return plan_job(self.job, last, first.get("schema"), new_file), context
+
+    def _advance(self, plan: Plan, answer: Any) -> Ask | Initialise | None:
+        """Run the plan, committing what it says to, until it needs agents or a worker."""
+        try:
+            with self._phase("reduce", "combining the replies"):
+                step = plan.send(answer)
+            while isinstance(step, Commit):
+                with self._phase("commit", "saving it"):
+                    stored = self._commit(step)
+                step = plan.send(stored)
+            return step
+        except StopIteration:
+            return None
+
+    def _commit(self, commit: Commit) -> dict[str, Blob]:
+        number, now = commit.checkpoint.round, time.time()
+        record = self._tally.record(commit, max(0.0, now - self._committed_at))
+        stored = self._with.store.commit(self.stored.id, self.job, commit.checkpoint, record)
+        self._committed_at, self._contributors = now, set()
+        if number:
+            self._tally = Tally()
+            metrics.count_round(self.job.name, record)
+            # Rounds of milliseconds would flood the journal.
+            if record["seconds"] > 0.1 or number % 100 == 0:
+                message = "job %s: round %d committed with %d agents"
+                log.info(message, self.stored.id, number, len(commit.updates), extra=about(self.stored.id, number))
+        else:
+            self._with.job_log.add(self.stored.id, "coordinator", "first weights committed")
+        for path in self._spool.glob("*"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        return stored
+
+    async def _ask(self, ask: Ask, context: JobContext) -> list[Reply]:
+        self.round = ask.round
+        exchange = Exchange(self._with.fleet, context, ask, self._tally)
+        self._check_room(exchange)
+        self._exchange, self._trouble = exchange, ""
+        try:
+            with self._phase(ask.kind, "combining the replies"):
+                replies = await exchange.run()
+        finally:
+            self._exchange = None
+        self._tally.add_rejections(ask.kind, exchange.gather.rejected)
+        if ask.kind == "train":
+            self._contributors |= {reply.agent for reply in replies}
+            self._kept_rounds.update(dict.fromkeys(self._contributors, ask.round))
+        return replies
+
+    async def _initialise(self, step: Initialise) -> Blob:
+        with self._phase("initialise", "building the first weights"):
+            inputs = {**await in_thread(self._with.store.blobs, self.stored.id, 0), "schema": step.schema}
+            await self._with.workshop.run(self.stored, Request("initialise"), inputs, step.path)
+            return await in_thread(Blob.from_file, step.path)
+
+    def _check_room(self, exchange: Exchange) -> None:
+        each = exchange.ask.max_reply_bytes if exchange.ask.kind == "train" else 0
+        if each <= INLINE_BYTES and not self._trouble:
+            return
+        cohort = min(max(len(exchange.candidates()), self.job.agents.min), self.job.agents.per_round or math.inf)
+        needed = (cohort + 1) * each + _RESERVE_BYTES
+        spooled = sum(path.stat().st_size for path in self._spool.glob("*/*"))
+        if (free := shutil.disk_usage(self._with.spool).free + spooled) < needed:
+            raise NoRoom(
+                f"the coordinator's disk is too full: a round of {cohort} updates needs {text.size(needed)}, and "
+                f"{text.size(free)} is free. Free some space, or lower [agents] per_round"
+            )
+
+    def _note_rejection(self, agent: str, reason: str) -> None:
+        self._with.job_log.add(self.stored.id, agent, f"round {self.round}: {reason}", self.round)
+
+    @contextmanager
+    def _phase(self, name: str, doing: str) -> Iterator[None]:
+        self._doing, started = doing, time.monotonic()
+        yield
+        metrics.PHASE_SECONDS.labels(name).observe(time.monotonic() - started)

@@ -1,0 +1,68 @@
+"""The coordinator's own use of job code, for first weights and ONNX export. Each use gets a fresh worker."""
+
+import asyncio
+import errno
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from fedge import bundle
+from fedge.blob import Blob
+from fedge.daemon.threads import in_thread
+from fedge.errors import FedgeError
+from fedge.worker.messages import DISK_FULL, Fault, Report, Request, Setup, WorkFailed
+from fedge.worker.policy import CodePolicy
+from fedge.worker.process import Worker
+from fedge_coordinator.live.job_log import JobLog
+from fedge_coordinator.rounds.gather import TRIES
+from fedge_coordinator.store.jobs import StoredJob
+
+_WORKERS_AT_ONCE = 2
+
+
+class Workshop:
+    def __init__(self, state_dir: Path, scratch: Path, policy: Callable[[], CodePolicy], job_log: JobLog) -> None:
+        self.scratch = scratch
+        self._state_dir, self._policy, self._job_log = state_dir, policy, job_log
+        self._slots = asyncio.Semaphore(_WORKERS_AT_ONCE)
+
+    def check_allowed(self, task: str, digest: str) -> None:
+        if refusal := self._policy().refusal(task, digest, self._state_dir, "fedge-coordinator"):
+            raise FedgeError(f"the coordinator will not run this job: {refusal}")
+
+    async def run(self, stored: StoredJob, request: Request, blobs: Mapping[str, Blob], result: Path) -> Report:
+        """`blobs` are the job's "bundle" and the worker's inputs."""
+        self.check_allowed(stored.job().task, stored.hash)
+        tries_left = TRIES
+        while True:
+            try:
+                async with self._slots:
+                    return await self._try(stored, request, blobs, result)
+            except WorkFailed as error:
+                tries_left -= 1
+                if str(error) == DISK_FULL:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+                if error.fault != Fault.SYSTEM or not tries_left:
+                    # This worker has seen no device's data, so all of its error can be shown.
+                    raise FedgeError(f"on the coordinator: {error.in_full}") from None
+
+    async def _try(self, stored: StoredJob, request: Request, blobs: Mapping[str, Blob], result: Path) -> Report:
+        with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as name:
+            folder, policy = Path(name), self._policy()
+            await in_thread(bundle.unpack, blobs["bundle"], folder / "job")
+            inputs = {
+                key: await in_thread(blob.as_file, folder / key) for key, blob in blobs.items() if key != "bundle"
+            }
+            setup = Setup(
+                str(folder / "job"),
+                str(folder / "scratch"),
+                sandboxed=policy.confines,
+                also_readable=list(map(str, policy.sandbox_readable)),
+                hidden=[str(self._state_dir)],
+            )
+            worker = Worker(setup, lambda line: self._job_log.add_output(stored.id, "coordinator", line))
+            try:
+                return await worker.call(request, inputs, {"result": result}, stored.job().agents.stall)
+            finally:
+                worker.close()

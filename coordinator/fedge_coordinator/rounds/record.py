@@ -1,0 +1,44 @@
+"""A round as `fedge job show --json` gives it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedge_coordinator.rounds.plan import Commit, pool_metrics
+
+
+@dataclass
+class Tally:
+    """What a driver counts over the exchanges of one round."""
+
+    bytes_up: int = 0
+    bytes_down: int = 0
+    rejected: dict[str, str] = field(default_factory=dict)
+
+    def add_rejections(self, kind: str, reasons: Mapping[str, str]) -> None:
+        for agent, reason in reasons.items():
+            self.rejected.setdefault(agent, reason if kind == "train" else f"in {kind}: {reason}")
+
+    def record(self, commit: Commit, seconds: float) -> dict[str, Any]:
+        sites: dict[str, dict[str, Any]] = {
+            update.agent: {
+                "samples": update.samples,
+                "seconds": round(update.seconds, 4),
+                "metrics": pool_metrics([update], "train_"),
+            }
+            for update in commit.updates
+        }
+        for evaluation in commit.evaluations:
+            site = sites.setdefault(evaluation.agent, {"metrics": {}})
+            site["test_samples"] = evaluation.samples
+            site["metrics"] |= pool_metrics([evaluation])
+        return {
+            "round": commit.checkpoint.round,
+            "seconds": round(seconds, 6),
+            "agents": [update.agent for update in commit.updates],
+            "rejected": [{"agent": agent, "reason": reason} for agent, reason in sorted(self.rejected.items())],
+            "metrics": commit.metrics,
+            "bytes_up": self.bytes_up,
+            "bytes_down": self.bytes_down,
+            "sites": sites,
+        }

@@ -1,0 +1,81 @@
+"""Who is calling, whether they may, and how errors reach them."""
+
+import functools
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+import grpc
+from grpc import StatusCode
+
+from fedge.daemon.threads import in_thread
+from fedge.errors import BadInput, FedgeError
+from fedge.link.keys import Subject
+from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.store.database import storage_trouble
+from fedge_coordinator.store.members import AGENT, PEOPLE, Refused
+from fedge_coordinator.trust.registrar import Expired
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+_CODES = {
+    Expired: StatusCode.UNAUTHENTICATED,
+    Refused: StatusCode.PERMISSION_DENIED,
+    BadInput: StatusCode.INVALID_ARGUMENT,
+    FedgeError: StatusCode.FAILED_PRECONDITION,
+}
+# gRPC drops a status whose text is much longer.
+_MAX_DETAILS = 2000
+
+
+class Service:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+
+
+def allow(role: str) -> Callable[[Callable[..., Awaitable[Any]]], Callable[..., Awaitable[Any]]]:
+    """Guard a handler, which is then also given its caller. A person's role admits those above it."""
+    admitted = (AGENT,) if role == AGENT else PEOPLE[PEOPLE.index(role) :]
+
+    def decorate(handler: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+        @functools.wraps(handler)
+        async def guarded(service: Service, request: Any, context: Context) -> Any:
+            try:
+                caller = _subject_of(next(iter(context.auth_context()["x509_pem_cert"])))
+                registrar = service._coordinator.registrar
+                if not registrar.knows(caller):
+                    await in_thread(registrar.adopt, caller)
+                registrar.check(caller)
+                if caller.role not in admitted:
+                    raise Refused(f"this takes the role {role}, and {caller.name} has the role {caller.role}")
+                return await handler(service, request, context, caller)
+            except Exception as error:
+                await report(error, context)
+
+        return guarded
+
+    return decorate
+
+
+async def report(error: Exception, context: Context) -> NoReturn:
+    if isinstance(error, grpc.aio.BaseError):
+        raise error
+    for kind, code in _CODES.items():
+        if isinstance(error, kind):
+            await context.abort(code, str(error)[:_MAX_DETAILS])
+    if trouble := storage_trouble(error):
+        await context.abort(StatusCode.RESOURCE_EXHAUSTED, trouble)
+    log.error("a call failed", exc_info=error)
+    await context.abort(StatusCode.INTERNAL, f"a fault in the coordinator ({type(error).__name__}); see its log")
+
+
+async def read(context: Context) -> Any:
+    """The next message of a stream, or None at its end."""
+    message = await context.read()
+    return None if message is grpc.aio.EOF else message  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=1024)
+def _subject_of(certificate: bytes) -> Subject:
+    return Subject.of(certificate.decode())

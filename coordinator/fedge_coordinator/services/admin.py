@@ -1,0 +1,173 @@
+"""What people call, through the `fedge` command."""
+
+import asyncio
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from fedge import bundle, text
+from fedge.blob import CHUNK_BYTES, Blob
+from fedge.daemon.threads import in_thread
+from fedge.errors import BadInput, FedgeError
+from fedge.job import parse_job
+from fedge.link.keys import Subject
+from fedge.link.token import encode_token
+from fedge.v1 import admin_pb2 as pb
+from fedge.v1.fleet_pb2 import Chunk
+from fedge_coordinator.services import views
+from fedge_coordinator.services.access import Context, Service, allow, read
+from fedge_coordinator.services.export import export_model
+from fedge_coordinator.store.jobs import StoredJob
+from fedge_coordinator.store.members import AGENT, PEOPLE
+
+_WATCH_SECONDS = 0.25
+_MAX_SUBMITTED_BYTES = {"bundle": bundle.MAX_ARCHIVE_BYTES, "weights": 64 * 2**30}
+_MAX_TOKEN_SECONDS = 366 * 86400
+_MAX_TOKEN_USES = 1_000_000
+
+
+class AdminService(Service):
+    @allow("operator")
+    async def SubmitJob(self, _: object, context: Context, caller: Subject) -> pb.Document:
+        with tempfile.TemporaryDirectory(dir=self._coordinator.workshop.scratch) as folder:
+            files = await _receive_files(context, Path(folder))
+            job = parse_job((await in_thread(bundle.read, files.get("bundle", Blob.of(b""))))["job.toml"])
+            if job.model.weights and job.model.weights.startswith("job:"):
+                earlier = job.model.weights.removeprefix("job:")
+                _, pieces = await export_model(self._coordinator, earlier, "safetensors", "", Path(folder))
+                files["weights"] = await in_thread(Blob.write, pieces, Path(folder, "weights"))
+            if bool(job.model.weights) != ("weights" in files):
+                raise BadInput("[model] weights and the files that were sent do not agree")
+            # Shielded, so that a caller who hangs up cannot leave a stored job with no runner.
+            stored = await asyncio.shield(self._coordinator.scheduler.submit(job, files, caller.name))
+        return _document(await self._view(stored))
+
+    @allow("viewer")
+    async def ListJobs(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
+        coordinator = self._coordinator
+        jobs = [(stored, self._live(stored)) for stored in await in_thread(coordinator.jobs.all)]
+        return _document(await in_thread(lambda: [views.job_summary(coordinator, *job) for job in jobs]))
+
+    @allow("viewer")
+    async def ShowJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
+        return _document(await self._view(await in_thread(self._coordinator.jobs.find, request.job)))
+
+    @allow("viewer")
+    async def WatchJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> None:
+        job_id, sent = request.job, dict[str, Any]()
+        while sent.get("state") not in ("completed", "failed", "aborted"):
+            if sent:
+                await self._coordinator.scheduler.wait(job_id, _WATCH_SECONDS)
+                self._coordinator.registrar.check(caller)
+            view = await self._view(await in_thread(self._coordinator.jobs.find, job_id), sent.get("round", 0))
+            if view != sent:
+                await context.write(_document(view))
+            job_id, sent = view["id"], {**view, "rounds": []}
+
+    @allow("viewer")
+    async def ReadLogs(self, request: pb.LogsRequest, context: Context, caller: Subject) -> pb.Document:
+        await self._coordinator.job_log.save()
+        return _document(await in_thread(views.logs, self._coordinator, request.job, min(request.after, 2**62)))
+
+    @allow("operator")
+    async def PauseJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
+        return await self._order("pause", request.job, caller)
+
+    @allow("operator")
+    async def ResumeJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
+        return await self._order("resume", request.job, caller)
+
+    @allow("operator")
+    async def AbortJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
+        return await self._order("abort", request.job, caller)
+
+    @allow("viewer")
+    async def ListModels(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
+        return _document(await in_thread(views.models, self._coordinator))
+
+    @allow("operator")
+    async def ExportModel(self, request: pb.ExportRequest, context: Context, caller: Subject) -> None:
+        coordinator = self._coordinator
+        with tempfile.TemporaryDirectory(dir=coordinator.workshop.scratch) as folder:
+            about, pieces = await export_model(coordinator, request.job, request.format, request.round, Path(folder))
+            detail = f"round {about['round']}, {request.format}"
+            await in_thread(coordinator.members.note, caller.name, "model export", about["job"], detail)
+            await context.write(pb.ExportPiece(about=_document(about)))
+            for piece in pieces:
+                coordinator.registrar.check(caller)
+                for start in range(0, len(piece), CHUNK_BYTES):
+                    await context.write(pb.ExportPiece(chunk=Chunk(data=piece[start : start + CHUNK_BYTES])))
+
+    @allow("viewer")
+    async def ListAgents(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
+        return _document(await in_thread(views.agents, self._coordinator))
+
+    @allow("admin")
+    async def ListPeople(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
+        return _document(await in_thread(views.people, self._coordinator))
+
+    @allow("admin")
+    async def RevokeMember(self, request: pb.RevokeMemberRequest, context: Context, caller: Subject) -> pb.Document:
+        if request.name == caller.name and not request.is_agent:
+            raise FedgeError("you cannot revoke yourself; another admin can")
+        await asyncio.shield(self._revoke(request, caller))
+        return _document({"name": request.name, "state": "revoked"})
+
+    @allow("admin")
+    async def CreateToken(self, request: pb.CreateTokenRequest, context: Context, caller: Subject) -> pb.Document:
+        role, uses, ttl = request.role, request.uses, request.ttl_seconds
+        if role not in (AGENT, *PEOPLE):
+            raise BadInput(f"there is no role {role!r}; {text.suggest(role, (AGENT, *PEOPLE))}")
+        if not (1 <= uses <= _MAX_TOKEN_USES and 0 < ttl <= _MAX_TOKEN_SECONDS):
+            raise BadInput(f"a token has from 1 to {_MAX_TOKEN_USES} uses, and a --ttl above 0 and up to 366 days")
+        registrar = self._coordinator.registrar
+        token_id, secret = await in_thread(registrar.store.create_token, role, uses, ttl, caller.name)
+        token = encode_token(registrar.config.addresses, registrar.authority.root, secret)
+        expires = text.timestamp(time.time() + ttl)
+        return _document({"token": token, "id": token_id, "role": role, "uses": uses, "expires": expires})
+
+    @allow("admin")
+    async def ListTokens(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
+        return _document(await in_thread(views.tokens, self._coordinator))
+
+    @allow("admin")
+    async def RevokeToken(self, request: pb.RevokeTokenRequest, context: Context, caller: Subject) -> pb.Document:
+        await in_thread(self._coordinator.members.revoke_token, request.id, caller.name)
+        return _document({"id": request.id, "state": "revoked"})
+
+    @allow("admin")
+    async def ReadAudit(self, request: pb.AuditRequest, context: Context, caller: Subject) -> pb.Document:
+        return _document(await in_thread(views.audit, self._coordinator, request.limit))
+
+    async def _revoke(self, request: pb.RevokeMemberRequest, caller: Subject) -> None:
+        coordinator = self._coordinator
+        await in_thread(coordinator.registrar.revoke, request.name, request.is_agent, caller.name)
+        if request.is_agent:
+            coordinator.fleet.revoke(request.name)
+            await coordinator.scheduler.drop_updates_of(request.name)
+
+    async def _order(self, verb: str, job: str, caller: Subject) -> pb.Document:
+        stored = await asyncio.shield(self._coordinator.scheduler.order(verb, job, caller.name))
+        return _document(await self._view(stored))
+
+    def _live(self, stored: StoredJob) -> tuple[str, str] | None:
+        runner = self._coordinator.scheduler.runners.get(stored.id)
+        return runner.status() if runner else None
+
+    async def _view(self, stored: StoredJob, after: int = 0) -> views.View:
+        return await in_thread(views.job, self._coordinator, stored, self._live(stored), after)
+
+
+def _document(value: object) -> pb.Document:
+    return pb.Document(json=json.dumps(value))
+
+
+async def _receive_files(context: Context, folder: Path) -> dict[str, Blob]:
+    while (piece := await read(context)) and (name := piece.WhichOneof("kind")):
+        with (folder / name).open("ab") as file:
+            file.write(getattr(piece, name))
+            if file.tell() > _MAX_SUBMITTED_BYTES[name]:
+                raise BadInput(f"the job's {name} is over the limit of {text.size(_MAX_SUBMITTED_BYTES[name])}")
+    return {path.name: await in_thread(Blob.from_file, path) for path in folder.iterdir()}

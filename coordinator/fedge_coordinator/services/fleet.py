@@ -1,0 +1,192 @@
+"""What agents call. An agent reaches only what an open exchange awaits from it."""
+
+import asyncio
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from grpc import StatusCode
+
+from fedge.blob import CHUNK_BYTES, INLINE_BYTES, Blob
+from fedge.daemon.threads import in_thread, stop
+from fedge.errors import BadInput, FedgeError
+from fedge.link.keys import Subject
+from fedge.link.transfer import Arrival, Corrupt
+from fedge.v1 import PROTOCOL
+from fedge.v1 import fleet_pb2 as pb
+from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.live.exchange import Exchange
+from fedge_coordinator.live.fleet import Session
+from fedge_coordinator.rounds.gather import Alive, Declined, Failed
+from fedge_coordinator.services.access import Context, Service, allow, read
+from fedge_coordinator.store.members import AGENT
+
+_MAX_CALLS_OF_AN_AGENT = 8
+_MAX_STANDING_BYTES = 8192
+_MAX_RESULT_FIELDS_BYTES = 8192
+_MAX_HELD = 256
+_MAX_REASON = 4096
+
+
+class FleetService(Service):
+    def __init__(self, coordinator: Coordinator) -> None:
+        super().__init__(coordinator)
+        self._fleet = coordinator.fleet
+        self._calls: Counter[str] = Counter()
+        self._uploads: dict[tuple[str, str], asyncio.Task[Any]] = {}
+
+    @allow(AGENT)
+    async def Connect(self, _: object, context: Context, caller: Subject) -> None:
+        with self._counted(caller):
+            first = await read(context)
+            if not first or not first.hello.protocol or first.ByteSize() > _MAX_STANDING_BYTES:
+                raise BadInput(f"a stream starts with a Hello of at most {_MAX_STANDING_BYTES} bytes")
+            self._coordinator.registrar.check(caller)
+            session = Session(caller, first.hello.standing, first.hello.version)
+            session.outbox.put_nowait(self._welcome())
+            self._fleet.open(session)
+            listening = asyncio.create_task(self._listen(session, context))
+            try:
+                while not isinstance(message := await session.outbox.get(), str):
+                    await context.write(message)
+            finally:
+                listening.cancel()
+                self._fleet.close(session, "its connection ended")
+        self._coordinator.registrar.check(caller)
+        await context.abort(StatusCode.ABORTED, message)
+
+    @allow(AGENT)
+    async def Download(self, _: object, context: Context, caller: Subject) -> None:
+        with self._counted(caller):
+            while want := await read(context):
+                exchange = await self._still_awaiting(want.assignment, caller, context)
+                if not (blob := exchange.blobs.get(want.digest)):
+                    await context.abort(StatusCode.NOT_FOUND, "that blob is not part of the assignment")
+                if want.length > CHUNK_BYTES or want.offset + want.length > blob.size:
+                    raise BadInput("that range is too long, or lies outside the blob")
+                exchange.tally.bytes_down += want.length
+                await context.write(pb.Chunk(data=blob.read(want.offset, want.length)))
+
+    @allow(AGENT)
+    async def Upload(self, _: object, context: Context, caller: Subject) -> None:
+        with self._counted(caller):
+            result = (await read(context) or pb.UploadPiece()).result
+            exchange = await self._still_awaiting(result.assignment, caller, context)
+            if not self._admits(exchange, caller.name, result):
+                await context.abort(StatusCode.NOT_FOUND, "the result was rejected")
+            key, this_call = (exchange.id, caller.name), asyncio.current_task()
+            assert this_call
+            # The call that a dead link left behind must let go of the file first.
+            while older := self._uploads.get(key):
+                await stop(older)
+            self._uploads[key] = this_call
+            try:
+                await exchange.deliver(caller.name, result, await self._receive(exchange, result, caller, context))
+            except Corrupt as error:
+                await context.abort(StatusCode.DATA_LOSS, str(error))
+            except OSError as error:
+                exchange.fail(error)
+                raise
+            finally:
+                del self._uploads[key]
+
+    @allow(AGENT)
+    async def Ping(self, _: pb.PingRequest, context: Context, caller: Subject) -> pb.Welcome:
+        return self._welcome().welcome
+
+    async def _receive(self, exchange: Exchange, result: pb.Result, caller: Subject, context: Context) -> Blob:
+        digest, size = result.payload.digest, result.payload.size
+        await self._still_awaiting(exchange.id, caller, context)
+        with await in_thread(Arrival, exchange.spool_path(caller.name, digest), digest, size) as arrival:
+            await context.write(pb.Offset(offset=arrival.offset))
+            while arrival.offset < size and (piece := await read(context)):
+                await self._still_awaiting(exchange.id, caller, context)
+                arrival.append(data := piece.data)
+                exchange.tally.bytes_up += len(data)
+                await context.write(pb.Offset(offset=arrival.offset))
+            if arrival.offset < size:
+                await context.abort(StatusCode.ABORTED, "the upload ended early")
+            return arrival.finish()
+
+    async def _still_awaiting(self, assignment: str, caller: Subject, context: Context) -> Exchange:
+        """Checked for each chunk, which is also a sign of life."""
+        self._coordinator.registrar.check(caller)
+        if not (exchange := self._awaiting(assignment, caller.name)):
+            await context.abort(StatusCode.NOT_FOUND, "no such assignment is open for this agent")
+        exchange.feed(Alive(caller.name))
+        return exchange
+
+    def _awaiting(self, assignment: str, agent: str) -> Exchange | None:
+        exchange = self._fleet.exchanges.get(assignment)
+        return exchange if exchange and exchange.gather.awaits(agent) else None
+
+    def _admits(self, exchange: Exchange, agent: str, result: pb.Result) -> bool:
+        fields_bytes = result.ByteSize() - len(result.payload.data)
+        if fields_bytes > _MAX_RESULT_FIELDS_BYTES or not re.fullmatch("[0-9a-f]{64}", result.payload.digest):
+            exchange.feed(Failed(agent, "its result is malformed"))
+            return False
+        return exchange.admit(agent, result)
+
+    def _welcome(self) -> pb.CoordinatorMessage:
+        roots = Blob.of(self._coordinator.registrar.authority.roots.encode()).digest
+        jobs = self._coordinator.scheduler.unfinished
+        return pb.CoordinatorMessage(
+            welcome=pb.Welcome(protocol=PROTOCOL, time=time.time(), jobs=jobs, roots_digest=roots)
+        )
+
+    async def _listen(self, session: Session, context: Context) -> None:
+        try:
+            while (message := await read(context)) and self._fleet.is_open(session):
+                match message.WhichOneof("kind"):
+                    case "result":
+                        await self._take_result(session.name, message.result)
+                    case "heartbeat":
+                        for held in message.heartbeat.held[:_MAX_HELD]:
+                            self._take_heartbeat(session.name, held)
+                    case "failure":
+                        self._take_failure(session.name, message.failure)
+                    case "standing" if message.ByteSize() <= _MAX_STANDING_BYTES:
+                        self._fleet.change_standing(session, message.standing)
+                    case "log":
+                        self._take_log(session.name, message.log)
+        finally:
+            self._fleet.close(session, "its connection ended")
+
+    async def _take_result(self, agent: str, result: pb.Result) -> None:
+        if (exchange := self._awaiting(result.assignment, agent)) and self._admits(exchange, agent, result):
+            payload = Blob.of(result.payload.data)
+            if (payload.digest, payload.size) != (result.payload.digest, min(result.payload.size, INLINE_BYTES)):
+                return exchange.feed(Failed(agent, "its payload does not match its digest"))
+            exchange.tally.bytes_up += payload.size
+            await exchange.deliver(agent, result, payload)
+        return None
+
+    def _take_heartbeat(self, agent: str, held: pb.Heartbeat.Held) -> None:
+        runner = self._coordinator.scheduler.runners.get(held.job)
+        if exchange := self._awaiting(held.assignment, agent):
+            exchange.feed(Alive(agent, held.progress[:100]))
+        # Work of the current round is left alone: after a restart it is about to be asked for again.
+        elif not runner or runner.round > held.round:
+            self._fleet.send(agent, pb.CoordinatorMessage(withdrawal=pb.Withdrawal(assignment=held.assignment)))
+
+    def _take_failure(self, agent: str, failure: pb.Failure) -> None:
+        if exchange := self._awaiting(failure.assignment, agent):
+            exchange.feed((Declined if failure.declined else Failed)(agent, failure.reason[:_MAX_REASON]))
+
+    def _take_log(self, agent: str, log: pb.Log) -> None:
+        runner = self._coordinator.scheduler.runners.get(log.job)
+        if runner and runner.job.dataset in self._fleet.sessions[agent].standing.datasets:
+            self._coordinator.job_log.add_output(log.job, agent, log.text)
+
+    @contextmanager
+    def _counted(self, caller: Subject) -> Iterator[None]:
+        if self._calls[caller.id] >= _MAX_CALLS_OF_AN_AGENT:
+            raise FedgeError(f"{caller.name} already has {_MAX_CALLS_OF_AN_AGENT} calls open")
+        self._calls[caller.id] += 1
+        try:
+            yield
+        finally:
+            self._calls[caller.id] -= 1

@@ -1,0 +1,106 @@
+"""The JSON that `fedge --json` prints. These read the store, so they block."""
+
+import json
+from typing import Any
+
+from fedge.text import timestamp
+from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.store.jobs import StoredJob
+from fedge_coordinator.store.members import AGENT, Member
+
+View = dict[str, Any]
+
+
+def job_summary(coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None) -> View:
+    """`live` is its runner's status, which says more than the store while the job runs."""
+    state, reason = live if live and stored.state == "running" else (stored.state, stored.reason)
+    settings, last = json.loads(stored.settings), coordinator.jobs.last_commit(stored.id)
+    return {
+        "id": stored.id,
+        "name": stored.name,
+        "state": state,
+        "reason": reason or "starting",
+        "round": last[0].round if last else 0,
+        "total_rounds": settings["rounds"],
+        "best": last[0].memo.get("best") if last else None,
+        "dataset": settings["dataset"],
+        "hash": stored.hash,
+        "submitted": timestamp(stored.submitted),
+        "submitted_by": stored.submitted_by,
+    }
+
+
+def job(coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None, after: int = 0) -> View:
+    summary = job_summary(coordinator, stored, live)
+    return {**summary, "rounds": coordinator.jobs.records(stored.id, after, summary["round"])}
+
+
+def models(coordinator: Coordinator) -> list[View]:
+    views = []
+    for stored in coordinator.jobs.all():
+        if kept := coordinator.jobs.kept_rounds(stored.id):
+            latest = coordinator.jobs.records(stored.id, kept[-1] - 1, kept[-1])[0]
+            summary = job_summary(coordinator, stored, None)
+            details = {"best": summary["best"], "kept_rounds": kept, "metrics": latest["metrics"]}
+            views.append({"name": stored.name, "job": stored.id, "round": kept[-1], **details})
+    return views
+
+
+def agents(coordinator: Coordinator) -> list[View]:
+    return [_agent(coordinator, member) for member in _newest_of_each_name(coordinator) if member.role == AGENT]
+
+
+def people(coordinator: Coordinator) -> list[View]:
+    return [
+        {"name": member.name, "state": "revoked" if member.revoked else "active", "role": member.role, **_dates(member)}
+        for member in _newest_of_each_name(coordinator)
+        if member.role != AGENT
+    ]
+
+
+def tokens(coordinator: Coordinator) -> list[View]:
+    return [
+        {
+            "id": token.id,
+            "role": token.role,
+            "uses_left": token.uses_left,
+            "expires": timestamp(token.expires),
+            "created_by": token.created_by,
+        }
+        for token in coordinator.members.usable_tokens()
+    ]
+
+
+def audit(coordinator: Coordinator, limit: int) -> list[View]:
+    return [
+        {"time": timestamp(row.time), "who": row.who, "action": row.action, "target": row.target, "detail": row.detail}
+        for row in coordinator.members.audit(limit)
+    ]
+
+
+def logs(coordinator: Coordinator, id_or_name: str, after: int) -> list[View]:
+    return [
+        {"id": row.id, "time": timestamp(row.time), "source": row.source, "text": row.text}
+        for row in coordinator.jobs.logs(coordinator.jobs.find(id_or_name).id, after)
+    ]
+
+
+def _newest_of_each_name(coordinator: Coordinator) -> list[Member]:
+    return list({member.name: member for member in coordinator.members.all()}.values())
+
+
+def _agent(coordinator: Coordinator, member: Member) -> View:
+    session = coordinator.fleet.sessions.get(member.name)
+    about = {"datasets": [], "labels": {}, "device": "", "version": ""}
+    return {
+        "name": member.name,
+        "state": "revoked" if member.revoked else "online" if session else "offline",
+        "sits_out": session.standing.sits_out if session else "",
+        **(about | (session.about() if session else json.loads(member.about))),
+        "last_seen": timestamp(member.last_seen) if member.last_seen and not session else None,
+        **_dates(member),
+    }
+
+
+def _dates(member: Member) -> View:
+    return {"joined": timestamp(member.joined), "certificate_expires": timestamp(member.expires)}

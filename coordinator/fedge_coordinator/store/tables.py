@@ -1,0 +1,94 @@
+"""The tables as they are today. A change here needs a migration in migrations/versions."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
+
+metadata = MetaData()
+
+# Agents and people. A name is unique among those not revoked.
+members = Table(
+    "members",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False, index=True),
+    Column("role", Text, nullable=False),
+    Column("joined", Double, nullable=False),
+    Column("revoked", Double),
+    # The token and key that it joined with, by which a repeated join is known.
+    Column("join_proof", Text),
+    Column("oldest_generation", Integer, nullable=False),
+    Column("expires", Double, nullable=False),
+    Column("root", Text, nullable=False),
+    Column("online", Boolean, nullable=False),
+    Column("last_seen", Double),
+    Column("about", Text, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("secret_hash", Text, nullable=False, unique=True),
+    Column("role", Text, nullable=False),
+    Column("uses_left", Integer, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("created_by", Text, nullable=False),
+    Column("expires", Double, nullable=False),
+    Column("revoked", Double),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("time", Double, nullable=False),
+    Column("who", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("detail", Text, nullable=False),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("name", Text, nullable=False, index=True),
+    Column("settings", Text, nullable=False),
+    Column("hash", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("submitted", Double, nullable=False),
+    Column("submitted_by", Text, nullable=False),
+)
+
+rounds = Table(
+    "rounds",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("round", Integer, primary_key=True),
+    Column("committed", Double, nullable=False),
+    Column("record", Text, nullable=False),
+    Column("memo", Text, nullable=False),
+)
+
+# `data` is null where the blob is a file.
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("round", Integer, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("data", LargeBinary),
+)
+
+logs = Table(
+    "logs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("job", Text, nullable=False, index=True),
+    Column("time", Double, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("text", Text, nullable=False),
+)

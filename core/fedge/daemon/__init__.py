@@ -1,0 +1,1 @@
+"""What both daemons need to run as services."""

@@ -1,0 +1,89 @@
+"""What `Task.describe` returns: its form on the wire, and how the fleet's facts are pooled.
+
+Numbers add. Arrays and lists of floats add element by element. Sets, and lists of strings, are united and
+sorted. Strings and booleans must agree. Dictionaries are pooled key by key.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fedge.errors import FedgeError
+
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 16
+_ADD, _UNITE = "$add", "$unite"
+
+
+def encode(value: Any, key: str = "describe()") -> Any:
+    """`value` as JSON types, with each list marked by how it pools."""
+    if hasattr(value, "tolist"):
+        return {_ADD: value.tolist()} if value.ndim and not _is_text(value.tolist()) else encode(value.tolist(), key)
+    if isinstance(value, Mapping):
+        return {str(name): encode(item, f"an entry of {key}") for name, item in value.items()}
+    if isinstance(value, set | frozenset | list | tuple):
+        items = [item.item() if hasattr(item, "item") else item for item in value]
+        if isinstance(value, set | frozenset) or _is_text(items):
+            return {_UNITE: sorted(set(items))}
+        if all(isinstance(item, int) for item in items):
+            raise FedgeError(
+                f"{key} is a list of whole numbers, which could be labels or counts: "
+                "return a set to unite them across devices, or a NumPy array to add them"
+            )
+        return {_ADD: items}
+    return value
+
+
+def decode(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if value.keys() in ({_ADD}, {_UNITE}):
+        return next(iter(value.values()))
+    return {name: decode(item) for name, item in value.items()}
+
+
+def pool(by_agent: Mapping[str, Any], key: str = "describe()", depth: int = 0) -> Any:
+    """Pool encoded facts. An agent with nothing to say about a key is left out of it."""
+    present = {agent: value for agent, value in sorted(by_agent.items()) if value is not None}
+    if not present:
+        return None
+    if depth > MAX_DEPTH:
+        raise FedgeError(f"{key} is nested more than {MAX_DEPTH} deep")
+    (first_agent, first), *_ = present.items()
+    for agent, value in present.items():
+        if _form(value) != _form(first):
+            raise FedgeError(f"{key} cannot be pooled: {first_agent} and {agent} differ in its type, length or text")
+    values = list(present.values())
+    if not isinstance(first, dict):
+        return _add(values) if _form(first) == "number" else first
+    if _UNITE in first:
+        return {_UNITE: sorted({item for value in values for item in value[_UNITE]}, key=_numbers_first)}
+    if _ADD in first:
+        return {_ADD: _add([value[_ADD] for value in values])}
+    return {
+        name: pool({agent: value.get(name) for agent, value in present.items()}, f"{key}[{name!r}]", depth + 1)
+        for name in dict.fromkeys(name for value in values for name in value)
+    }
+
+
+def _is_text(items: list[Any]) -> bool:
+    return all(isinstance(item, str) for item in items)
+
+
+def _numbers_first(item: Any) -> tuple[bool, Any]:
+    return isinstance(item, str), item
+
+
+def _form(value: Any) -> Any:
+    """What must be equal in two values for them to be pooled."""
+    if isinstance(value, dict):
+        return _form(value[_ADD]) if _ADD in value else (dict, _UNITE in value)
+    if isinstance(value, list):
+        return ["number" if isinstance(item, bool) else _form(item) for item in value]
+    return (value,) if isinstance(value, str | bool) else "number"
+
+
+def _add(values: list[Any]) -> Any:
+    if isinstance(values[0], list):
+        return [_add(list(column)) for column in zip(*values, strict=True)]
+    return sum(values) if all(isinstance(value, int) for value in values) else math.fsum(values)

@@ -1,0 +1,1 @@
+"""Identities, channels and resumable transfers."""

@@ -1,0 +1,82 @@
+"""Why a connection failed. gRPC reports every TLS fault as "Socket closed", so this looks for itself."""
+
+import base64
+import http.client
+import socket
+import ssl
+import time
+from contextlib import closing
+from urllib.parse import unquote, urlsplit
+
+from cryptography import x509
+
+from fedge.link.address import split_address
+from fedge.link.channel import proxy_for
+from fedge.text import timestamp
+
+_TIMEOUT_SECONDS = 5
+# OpenSSL's verification results.
+_NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_ADDRESS = 9, 10, 62, 64
+
+
+def diagnose(address: str, roots: str, proxy: str | None = None) -> str | None:
+    """What stops a TLS handshake with `address`, and the fix; None if nothing does."""
+    proxy = proxy or proxy_for(address)
+    try:
+        try:
+            _handshake(address, proxy, roots)
+        except ssl.SSLCertVerificationError as error:
+            return _explain(error.verify_code, address, _handshake(address, proxy, None))
+    except socket.gaierror:
+        return f"cannot look up {urlsplit(proxy).hostname if proxy else address}; check the name and this machine's DNS"
+    except ConnectionRefusedError:
+        listener = f"the proxy {urlsplit(proxy).hostname}" if proxy else f"the coordinator at {address}"
+        return f"cannot reach {listener}: connection refused. Is it running?"
+    except (OSError, http.client.HTTPException) as error:
+        route = f" through the proxy {urlsplit(proxy).hostname}" if proxy else ""
+        return f"cannot reach the coordinator at {address}{route}: {error}. Check the network and any firewall"
+    return None
+
+
+def is_unreachable(problem: str) -> bool:
+    """Whether a diagnosis is about the network, as against TLS."""
+    return problem.startswith(("cannot reach", "cannot look up"))
+
+
+def _explain(code: int, address: str, certificate: x509.Certificate) -> str:
+    host, _ = split_address(address)
+    if code in (_NOT_YET_VALID, _EXPIRED):
+        start, end = certificate.not_valid_before_utc.timestamp(), certificate.not_valid_after_utc.timestamp()
+        return (
+            f"clock fault: this machine says {timestamp(time.time())}, but the coordinator's certificate is for "
+            f"{timestamp(start)} to {timestamp(end)}. Synchronise the clock (timedatectl set-ntp true)"
+        )
+    if code in (_WRONG_HOST, _WRONG_ADDRESS):
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        return (
+            f"the coordinator's certificate names {', '.join(str(name.value) for name in names)}, not {host}. "
+            f"Dial one of those, or run `fedge-coordinator add-host {host}` on the coordinator"
+        )
+    return (
+        f"the server at {address} is not signed by this fleet's certificate authority. Check the address and any "
+        "proxy that opens TLS; if the coordinator was set up anew, enrol again with a new token"
+    )
+
+
+def _handshake(address: str, proxy: str | None, roots: str | None) -> x509.Certificate:
+    """The server's certificate; unverified if `roots` is None. Nothing is sent over the connection."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["h2"])
+    if roots is None:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    else:
+        context.load_verify_locations(cadata=roots)
+    via = urlsplit(proxy or "//" + address)
+    host, port = via.hostname or "", via.port or 80
+    with closing(http.client.HTTPSConnection(host, port, timeout=_TIMEOUT_SECONDS, context=context)) as connection:
+        if proxy:
+            login = base64.b64encode(unquote(f"{via.username}:{via.password}").encode()).decode()
+            headers = {"Proxy-Authorization": f"Basic {login}"} if via.username else {}
+            connection.set_tunnel(*split_address(address), headers)
+        connection.connect()
+        return x509.load_der_x509_certificate(connection.sock.getpeercert(binary_form=True))

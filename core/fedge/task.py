@@ -1,0 +1,61 @@
+"""The class that a job's author writes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedge.job import Train
+from fedge.training import defaults, loops
+from fedge.training.examples import random_example
+
+
+class Task(ABC):
+    """A model and how to read one device's data. Everything else has a default."""
+
+    #: The job's `[params]` and `[train]` tables.
+    params: dict[str, Any]
+    settings: Train
+    #: The fleet's pooled `describe`, and this device's own. `local` is None on the coordinator.
+    schema: Any = None
+    local: Any = None
+    #: From 1; 0 before the first round.
+    round: int = 0
+    device: torch.device
+    #: Call as `self.progress(step, steps)` from your own loop, to show in `fedge job show`.
+    progress: Callable[[int, int], None]
+    _reported_input: Any = None
+
+    @abstractmethod
+    def model(self) -> nn.Module: ...
+
+    @abstractmethod
+    def dataset(self, path: Path, split: str) -> Any:
+        """A Dataset of (input, target) items for "train" or "test". None for "test" means no evaluation here."""
+
+    def describe(self, path: Path) -> Any:
+        """Facts to pool before round 1, such as `{"classes": {"cat", "dog"}, "rows": 120}`."""
+        return None
+
+    def loss(self, output: Any, target: Any) -> Tensor:
+        """The mean over a batch: cross-entropy for whole-number targets, squared error for floats."""
+        return defaults.loss(output, target)
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """Made anew each round, from `[train]`."""
+        return defaults.optimizer(model, self.settings)
+
+    def train(self, model: nn.Module, data: Any) -> dict[str, float]:
+        """One round's work. The update weighs `len(data)`."""
+        return loops.train(self, model, data)
+
+    def evaluate(self, model: nn.Module, data: Any) -> dict[str, float]:
+        """Means over `data`. The coordinator weighs them by `len(data)`."""
+        return loops.evaluate(self, model, data)
+
+    def example_input(self) -> Any:
+        """A batch for ONNX export. The default is random, in the shape and dtype that the devices reported."""
+        return random_example(self._reported_input)

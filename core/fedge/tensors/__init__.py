@@ -1,0 +1,1 @@
+"""Models and updates as bytes: NumPy only, with no torch and no network."""

@@ -1,0 +1,86 @@
+from fedge.v1 import fleet_pb2 as _fleet_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Document(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...
+
+class Nothing(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class JobRequest(_message.Message):
+    __slots__ = ("job",)
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    def __init__(self, job: _Optional[str] = ...) -> None: ...
+
+class SubmitPiece(_message.Message):
+    __slots__ = ("bundle", "weights")
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    bundle: bytes
+    weights: bytes
+    def __init__(self, bundle: _Optional[bytes] = ..., weights: _Optional[bytes] = ...) -> None: ...
+
+class LogsRequest(_message.Message):
+    __slots__ = ("job", "after")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    after: int
+    def __init__(self, job: _Optional[str] = ..., after: _Optional[int] = ...) -> None: ...
+
+class ExportRequest(_message.Message):
+    __slots__ = ("job", "format", "round")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    format: str
+    round: str
+    def __init__(self, job: _Optional[str] = ..., format: _Optional[str] = ..., round: _Optional[str] = ...) -> None: ...
+
+class ExportPiece(_message.Message):
+    __slots__ = ("about", "chunk")
+    ABOUT_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    about: Document
+    chunk: _fleet_pb2.Chunk
+    def __init__(self, about: _Optional[_Union[Document, _Mapping]] = ..., chunk: _Optional[_Union[_fleet_pb2.Chunk, _Mapping]] = ...) -> None: ...
+
+class RevokeMemberRequest(_message.Message):
+    __slots__ = ("name", "is_agent")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    IS_AGENT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    is_agent: bool
+    def __init__(self, name: _Optional[str] = ..., is_agent: bool = ...) -> None: ...
+
+class CreateTokenRequest(_message.Message):
+    __slots__ = ("role", "uses", "ttl_seconds")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    USES_FIELD_NUMBER: _ClassVar[int]
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    uses: int
+    ttl_seconds: float
+    def __init__(self, role: _Optional[str] = ..., uses: _Optional[int] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+
+class RevokeTokenRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class AuditRequest(_message.Message):
+    __slots__ = ("limit",)
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    limit: int
+    def __init__(self, limit: _Optional[int] = ...) -> None: ...

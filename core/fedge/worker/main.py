@@ -1,0 +1,74 @@
+"""The worker process: it confines itself, loads the task, and then serves requests one at a time."""
+
+import json
+import os
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import ExitStack
+from typing import Any
+
+from fedge.worker import sandbox
+from fedge.worker.faults import classify
+from fedge.worker.messages import MAX_FILES, MAX_MESSAGE_BYTES, Request, Setup
+
+_PROGRESS_SECONDS = 0.5
+# DataLoader workers put sockets in the temporary folder, and hang if their paths pass 107 bytes.
+_LONGEST_TEMP_FOLDER = 70
+
+
+class Daemon:
+    """The worker's end of the socket."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._next_progress = 0.0
+
+    def receive(self) -> tuple[Any, list[int]]:
+        data, descriptors, *_ = socket.recv_fds(self._socket, MAX_MESSAGE_BYTES, MAX_FILES)
+        if not data:
+            os._exit(0)
+        return json.loads(data), descriptors
+
+    def send(self, **message: object) -> None:
+        self._socket.send(json.dumps(message).encode())
+
+    def progress(self, step: int, steps: int) -> None:
+        if (now := time.monotonic()) > self._next_progress:
+            self._next_progress = now + _PROGRESS_SECONDS
+            self.send(step=int(step), steps=int(steps))
+
+
+def main() -> None:
+    sandbox.die_with_parent()
+    daemon, setup = Daemon(int(sys.argv[1])), Setup(**json.loads(sys.argv[2]))
+    if setup.sandboxed:
+        readable = [setup.job_folder, *filter(None, [setup.dataset]), *setup.also_readable]
+        sandbox.confine(readable, [setup.scratch], setup.hidden, gpu=setup.device != "cpu")
+    if len(setup.scratch) > _LONGEST_TEMP_FOLDER:
+        tempfile.tempdir = f"/proc/{os.getpid()}/fd/{os.open(setup.scratch, os.O_PATH)}"
+    # Only now, because torch starts threads, which the sandbox would not bind.
+    from fedge.worker.runner import TaskRunner
+
+    runner = TaskRunner(setup, daemon.progress)
+    while True:
+        message, descriptors = daemon.receive()
+        try:
+            with ExitStack() as stack:
+                files = iter(descriptors)
+                inputs = {name: stack.enter_context(os.fdopen(next(files), "rb")) for name in message["inputs"]}
+                outputs = {name: stack.enter_context(os.fdopen(next(files), "wb")) for name in message["outputs"]}
+                report = runner.run(Request(**message["request"]), inputs, outputs)
+        except (Exception, SystemExit) as error:
+            failure = classify(error, setup)
+            if failure.private:
+                traceback.print_exc()
+            daemon.send(fault=failure.fault, reason=str(failure)[:2000], private=failure.private[:2000])
+        else:
+            daemon.send(**vars(report))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""What passes between a daemon and its worker: JSON datagrams, with open files attached.
+
+The daemon opens every file, so the worker needs no access to the state folder and cannot hand back a link.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from fedge.errors import FedgeError
+
+MAX_MESSAGE_BYTES = 64 * 1024
+MAX_FILES = 16
+MAX_METRICS = 64
+MAX_METRIC_NAME = 64
+DISK_FULL = "the disk is full"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a worker is started for. The coordinator's has no dataset."""
+
+    job_folder: str
+    scratch: str
+    agent: str = ""
+    dataset: str | None = None
+    device: str = "cpu"
+    threads: int | None = None
+    sandboxed: bool = False
+    also_readable: list[str] = field(default_factory=list)
+    # Kept out of reach even where they lie inside something readable.
+    hidden: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: str
+    round: int = 0
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Report:
+    samples: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class Fault(StrEnum):
+    JOB = "job"
+    SYSTEM = "system"
+    # This device cannot run the job at all, such as for want of a package.
+    UNFIT = "unfit"
+
+
+class WorkFailed(FedgeError):
+    """`str()` quotes no data and may go to the operator. `private` may quote some."""
+
+    def __init__(self, fault: Fault, reason: str, private: str = "") -> None:
+        super().__init__(reason)
+        self.fault, self.private = fault, private
+
+    @property
+    def in_full(self) -> str:
+        return f"{self}: {self.private}" if self.private else str(self)

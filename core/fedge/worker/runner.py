@@ -1,0 +1,238 @@
+"""Runs one job's task: each kind of request is a method. The model and the data stay loaded between requests."""
+
+import importlib
+import json
+import random
+import sys
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from fedge import facts
+from fedge.errors import FedgeError
+from fedge.job import Job, parse_job
+from fedge.seeds import derive_seed
+from fedge.task import Task
+from fedge.tasks import BUILT_IN
+from fedge.tensors.layout import Layout, TensorSpec
+from fedge.training.examples import describe_input
+from fedge.worker.messages import MAX_METRIC_NAME, MAX_METRICS, Fault, Report, Request, Setup, WorkFailed
+from fedge.worker.weights import Weights
+
+Files = Mapping[str, BinaryIO]
+
+
+class TaskRunner:
+    def __init__(self, setup: Setup, progress: Callable[[int, int], None]) -> None:
+        self._setup, self._progress = setup, progress
+        self._datasets: dict[str, Any] = {}
+        self._schema_text = b""
+        self._last_layout: tuple[list[TensorSpec], Layout] | None = None
+
+    def run(self, request: Request, inputs: Files, outputs: Files) -> Report:
+        if request.kind == "probe":
+            outputs["result"].write(_probe(_choose_device(self._setup.device)).encode())
+            return Report()
+        steps = {
+            "describe": self._describe,
+            "initialise": self._initialise,
+            "train": self._train,
+            "evaluate": self._evaluate,
+            "export": self._export,
+        }
+        if request.kind not in steps:
+            raise WorkFailed(Fault.UNFIT, f"this version of fedge cannot {request.kind}; upgrade it")
+        self._task.round = request.round
+        if "schema" in inputs and (text := inputs["schema"].read()) != self._schema_text:
+            self._adopt_schema(text)
+        return steps[request.kind](request, inputs, outputs)
+
+    def _adopt_schema(self, text: bytes) -> None:
+        schema = json.loads(text)
+        if (pooled := facts.decode(schema["facts"])) != self._task.schema:
+            self._datasets.clear()
+            vars(self).pop("_model", None)
+        self._task.schema, self._task.local = pooled, facts.decode(self._local_facts)
+        self._task._reported_input, self._schema_text = schema["input"], text
+
+    def _describe(self, request: Request, inputs: Files, outputs: Files) -> Report:
+        # A task with facts to pool may need them to read its data, so its input is reported after they are in.
+        example = None if self._local_facts is not None and "schema" not in inputs else self._example()
+        outputs["result"].write(json.dumps({"facts": self._local_facts, "input": example}).encode())
+        return Report()
+
+    def _example(self) -> Any:
+        data = self._data("train")
+        if type(self._task).example_input is not Task.example_input:
+            return {}
+        return describe_input(data.dataset if isinstance(data, DataLoader) else data) if _length(data) else None
+
+    def _initialise(self, request: Request, inputs: Files, outputs: Files) -> Report:
+        weights = self._weights()
+        if not weights.shared:
+            raise FedgeError("the model has no tensors to share")
+        if "weights" in inputs:
+            weights.warm_start(inputs["weights"], self._job.model.fresh)
+        weights.write(self._layout(weights), outputs["result"])
+        return Report()
+
+    def _train(self, request: Request, inputs: Files, outputs: Files) -> Report:
+        data = self._data("train")
+        if not (samples := _length(data)):
+            raise FedgeError("it has zero training samples")
+        layout = self._load(inputs)
+        self._model.train()
+        self._seed("train", request.round, self._setup.agent)
+        metrics = _checked(self._task.train(self._model, data), "train")
+        # Gradients would take as much memory again between rounds, and leak into the next one.
+        self._model.zero_grad()
+        weights = self._weights()
+        layout.check_matches(self._layout(weights))
+        weights.write(layout, outputs["result"])
+        if weights.private:
+            outputs["kept"].write(safetensors.torch.save(_snapshot(weights.private)))
+        return Report(samples, metrics)
+
+    def _evaluate(self, request: Request, inputs: Files, outputs: Files) -> Report:
+        data = self._data("test")
+        if not (samples := _length(data)):
+            return Report()
+        self._load(inputs)
+        self._model.eval()
+        self._seed("evaluate", request.round, self._setup.agent)
+        return Report(samples, _checked(self._task.evaluate(self._model, data), "evaluate"))
+
+    def _export(self, request: Request, inputs: Files, outputs: Files) -> Report:
+        from fedge.worker.onnx_export import export_onnx
+
+        self._load(inputs)
+        private = self._weights().private
+        graph, error = export_onnx(self._model, self._task.example_input(), private, request.options["metadata"])
+        outputs["result"].write(graph)
+        return Report(metrics={"largest_difference": error})
+
+    def _load(self, inputs: Files) -> Layout:
+        weights = self._weights()
+        layout = self._layout(weights)
+        weights.read(layout, inputs["model"])
+        kept = safetensors.torch.load(inputs["kept"].read()) if "kept" in inputs else {}
+        for name, tensor in weights.private.items():
+            # A device whose classes changed starts its private tensors again.
+            is_usable = name in kept and kept[name].shape == tensor.shape
+            tensor.detach().copy_(kept[name] if is_usable else self._untrained[name])
+        return layout
+
+    def _weights(self) -> Weights:
+        return Weights(self._model, self._job.model.private)
+
+    def _layout(self, weights: Weights) -> Layout:
+        specs = weights.specs()
+        if not self._last_layout or self._last_layout[0] != specs or self._last_layout[1].ties != weights.ties:
+            self._last_layout = specs, Layout(specs, weights.ties)
+        return self._last_layout[1]
+
+    def _data(self, split: str) -> Any:
+        if split not in self._datasets:
+            assert self._setup.dataset
+            # Seeded apart from the rounds, so that a restarted worker trains exactly as a warm one would.
+            self._seed("dataset", self._setup.agent)
+            self._datasets[split] = self._task.dataset(Path(self._setup.dataset), split)
+        return self._datasets[split]
+
+    def _seed(self, *purpose: object) -> None:
+        seed = derive_seed(self._job.seed, *purpose)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        # Not torch.manual_seed, which takes a stack trace for each kind of device that is absent.
+        torch.default_generator.manual_seed(seed)
+        if self._task.device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
+
+    @cached_property
+    def _job(self) -> Job:
+        try:
+            return parse_job(Path(self._setup.job_folder, "job.toml").read_bytes())
+        except FedgeError as error:
+            raise WorkFailed(Fault.UNFIT, f"this version of fedge cannot run the job; upgrade it ({error})") from None
+
+    @cached_property
+    def _task(self) -> Task:
+        task_class = _find_task(self._job.task, self._setup.job_folder)
+        # Filled in before __init__ runs, so that it can read these too.
+        task = task_class.__new__(task_class)
+        task.params, task.settings, task.progress = self._job.params, self._job.train, self._progress
+        task.device = _choose_device(self._setup.device)
+        task_class.__init__(task)
+        return task
+
+    @cached_property
+    def _local_facts(self) -> Any:
+        if not self._setup.dataset:
+            return None
+        self._seed("describe", self._setup.agent)
+        return facts.encode(self._task.describe(Path(self._setup.dataset)))
+
+    @cached_property
+    def _model(self) -> nn.Module:
+        self._seed("model")
+        model = self._task.model()
+        if not isinstance(model, nn.Module):
+            raise FedgeError(f"Task.model returned {type(model).__name__}, not a torch.nn.Module")
+        self._untrained = _snapshot(Weights(model, self._job.model.private).private)
+        return model.to(self._task.device)
+
+
+def _find_task(name: str, job_folder: str) -> type[Task]:
+    # A built-in task never sees the job's Python files: it may run where the job's own code may not.
+    if name not in BUILT_IN and job_folder not in sys.path:
+        sys.path.insert(0, job_folder)
+    module, _, attribute = (BUILT_IN[name].location if name in BUILT_IN else name).partition(":")
+    found = getattr(importlib.import_module(module), attribute, None)
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise FedgeError(f"job.toml: task: {module}.py has no subclass of fedge.Task named {attribute}")
+    if found.__abstractmethods__:
+        raise FedgeError(f"{attribute} must define {' and '.join(sorted(found.__abstractmethods__))}")
+    return found
+
+
+def _choose_device(name: str) -> torch.device:
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise WorkFailed(Fault.UNFIT, f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs")
+        torch.cuda.set_device(device.index or 0)
+    return device
+
+
+def _probe(device: torch.device) -> str:
+    nn.Conv2d(1, 1, 1, device=device)(torch.ones(1, 1, 2, 2, device=device)).sum().backward()
+    return f"torch {torch.__version__} trains on {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}"
+
+
+def _length(data: Any) -> int:
+    # A DataLoader's own length counts batches.
+    data = data.dataset if isinstance(data, DataLoader) else data
+    if data is not None and not hasattr(data, "__len__"):
+        raise FedgeError("what Task.dataset returns needs a length, which weighs its update")
+    return 0 if data is None else len(data)
+
+
+def _snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+
+
+def _checked(metrics: Any, method: str) -> dict[str, float]:
+    try:
+        numbers = {str(name): float(value) for name, value in (metrics or {}).items()}
+    except (AttributeError, TypeError, ValueError):
+        raise FedgeError(f"Task.{method} must return a dictionary of numbers, such as {{'loss': 0.3}}") from None
+    if len(numbers) > MAX_METRICS or any(len(name) > MAX_METRIC_NAME for name in numbers):
+        raise FedgeError(f"Task.{method} may return {MAX_METRICS} metrics, named in {MAX_METRIC_NAME} letters or fewer")
+    return numbers
