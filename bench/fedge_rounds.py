@@ -54,7 +54,7 @@ def main() -> None:
         if not np.allclose(first_values, case.rounds) or any(len(each["agents"]) != case.clients for each in rounds):
             raise BenchError("the weights did not go up by 1 a round")
         # An agent is idle after its job, so that anything that it failed to give back shows.
-        time.sleep(1)
+        time.sleep(3)
         report(list(accumulate(each["seconds"] for each in rounds)), peak.mb, max(map(rss_mb, agents)))
 
 

@@ -112,6 +112,18 @@ def doctor(state_dir: StateDir = None, config_file: ConfigFile = None, as_json: 
     raise typer.Exit(0 if all(finding.ok for finding in findings) else 1)
 
 
+@app.command(hidden=True)
+def renew(state_dir: StateDir = None, config_file: ConfigFile = None) -> None:
+    """Get a certificate for a new key. The daemon runs this when it is due."""
+    from fedge.link import enrol
+    from fedge.link.identity import Identity
+    from fedge_agent import config
+
+    folder = _joined(state_dir)
+    settings, path = config.load(config_file or folder / config.FILE_NAME), folder / config.IDENTITY_FILE
+    enrol.renew(Identity.load(path), path, settings.coordinator, settings.proxy)
+
+
 @app.command()
 def approve(job_hash: Annotated[str, typer.Argument(metavar="HASH")], state_dir: StateDir = None) -> None:
     """Let one job's code run here. `fedge check` on your own copy of its folder prints the hash."""

@@ -67,8 +67,8 @@ class Connection:
     def backlog(self) -> int:
         return self._outbox.qsize()
 
-    async def download(self, assignment: str, blob: pb.Blob, path: Path, on_bytes: OnBytes) -> None:
-        with await in_thread(Arrival, path, blob.digest, blob.size) as arrival:
+    async def download(self, assignment: str, blob: pb.Blob, path: Path, spare: Path, on_bytes: OnBytes) -> None:
+        with await in_thread(Arrival, path, blob.digest, blob.size, spare) as arrival:
 
             def want(offset: int, length: int) -> pb.Want:
                 return pb.Want(assignment=assignment, digest=blob.digest, offset=offset, length=length)

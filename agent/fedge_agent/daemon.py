@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from fedge.daemon.logs import about
-from fedge.daemon.service import report_to_systemd
+from fedge.daemon.service import release_memory, report_to_systemd
 from fedge.errors import FedgeError
 from fedge.text import timestamp
 from fedge.v1 import fleet_pb2 as pb
@@ -41,7 +41,8 @@ class Agent:
         self._limits = Limits(state_dir / "usage")
         self._limits.look(self._config, datetime.now())
         self._uplink = Uplink(
-            state_dir / config.IDENTITY_FILE,
+            state_dir,
+            config_file,
             lambda: self._config,
             self._standing,
             lambda connection, message: self._desk.take(connection, message),
@@ -75,6 +76,8 @@ class Agent:
                 for key, h in self._desk.held.items()
             ]:
                 self._uplink.send(pb.AgentMessage(heartbeat=pb.Heartbeat(held=held)))
+            else:
+                release_memory()
             await asyncio.sleep(_HEARTBEAT_SECONDS)
 
     def _apply_limits(self) -> None:

@@ -213,7 +213,10 @@ class Desk:
             path.write_bytes(data)
         else:
             await self._transfer(
-                held, lambda link: link.download(held.assignment.id, blob, path, partial(self._count, held))
+                held,
+                lambda link: link.download(
+                    held.assignment.id, blob, path, folder.spare_blob, partial(self._count, held)
+                ),
             )
         folder.mark_whole(blob.digest)
         return path

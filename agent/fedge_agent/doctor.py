@@ -14,8 +14,7 @@ import grpc
 from fedge import text
 from fedge.link.channel import client_options, credentials
 from fedge.link.diagnose import diagnose, is_unreachable
-from fedge.link.identity import Identity
-from fedge.link.keys import BACKDATE_SECONDS
+from fedge.link.identity import BACKDATE_SECONDS, Identity
 from fedge.v1.fleet_pb2 import PingRequest
 from fedge.v1.fleet_pb2_grpc import FleetServiceStub
 from fedge.worker.messages import Request, Setup, WorkFailed

@@ -52,7 +52,8 @@ class JobFolder:
         self._whole: set[str] = set()
         self._result_files = {path.name for path in self._results.iterdir()}
         self._finished: dict[str, Finished] = {}
-        # Where a worker writes. It is reused for as long as results are small enough to hold in memory.
+        # Old files end up as these, to be written over by the next download and the next result.
+        self.spare_blob = self._root / "spare"
         self.outputs = {"result": self._root / "result", "kept": self._root / "kept"}
 
     def has(self, digest: str) -> bool:
@@ -67,7 +68,7 @@ class JobFolder:
 
     def keep_only(self, digests: Collection[str]) -> None:
         for digest in self._on_disk.difference(digests):
-            (self._blobs / digest).unlink(missing_ok=True)
+            _recycle(self._blobs / digest, self.spare_blob)
         self._on_disk.intersection_update(digests)
         self._whole.intersection_update(digests)
 
@@ -137,7 +138,7 @@ class JobFolder:
         for stem in stale:
             del self._finished[stem]
         for name in list(filter(is_stale, self._result_files)):
-            (self._results / name).unlink(missing_ok=True)
+            _recycle(self._results / name, self.outputs["result"])
             self._result_files.remove(name)
         return bool(stale)
 
@@ -168,3 +169,12 @@ class JobFolder:
 
 def _stem(assignment: Assignment) -> str:
     return f"{assignment.round}-{assignment.id}"
+
+
+def _recycle(path: Path, spare: Path) -> None:
+    with suppress(FileNotFoundError):
+        if path.stat().st_size > INLINE_BYTES:
+            spare.unlink(missing_ok=True)
+            path.rename(spare)
+        else:
+            path.unlink()

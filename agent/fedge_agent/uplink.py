@@ -3,23 +3,24 @@
 import asyncio
 import logging
 import random
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from grpc import StatusCode
 
 from fedge import __version__, text
 from fedge.blob import Blob
-from fedge.errors import FedgeError
-from fedge.link import enrol
 from fedge.link.diagnose import diagnose, is_unreachable
-from fedge.link.identity import Identity
-from fedge.link.keys import BACKDATE_SECONDS
+from fedge.link.identity import BACKDATE_SECONDS, Identity
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_agent import metrics
-from fedge_agent.config import Config
+from fedge_agent.config import IDENTITY_FILE, Config
 from fedge_agent.connection import Connection, LinkLost
 
 log = logging.getLogger(__name__)
@@ -32,20 +33,17 @@ _STEADY_SECONDS = 5.0
 class Uplink:
     def __init__(
         self,
-        identity_file: Path,
+        state_dir: Path,
+        config_file: Path,
         config: Callable[[], Config],
         standing: Callable[[], pb.Standing],
         on_message: Callable[[Connection, pb.CoordinatorMessage], None],
     ) -> None:
-        self.identity = Identity.load(identity_file)
+        self.identity = Identity.load(state_dir / IDENTITY_FILE)
         self.connection: Connection | None = None
         self.problem, self.clock_fault = "connecting", ""
-        self._identity_file, self._config, self._standing, self._on_message = (
-            identity_file,
-            config,
-            standing,
-            on_message,
-        )
+        self._state_dir, self._config_file = state_dir, config_file
+        self._config, self._standing, self._on_message = config, standing, on_message
         self._announced = pb.Standing()
         self._must_renew, self._renewal_problem = False, ""
         self._redial = asyncio.Event()
@@ -158,19 +156,20 @@ class Uplink:
         return longest
 
     async def _renew(self) -> bool:
-        config = self._config()
-        try:
-            self.identity = await asyncio.to_thread(
-                enrol.renew, self.identity, self._identity_file, config.coordinator, config.proxy
-            )
-        except (FedgeError, OSError) as error:
-            if str(error) != self._renewal_problem:
-                log.warning("cannot renew the certificate: %s", error)
-            self._renewal_problem = str(error)
+        # In a process of its own, which spares the daemon 9 MiB of libraries that it would use every few days.
+        command = [sys.executable, "-Pm", "fedge_agent", "renew", "--state-dir", self._state_dir]
+        run = partial(subprocess.run, capture_output=True, text=True)
+        done = await asyncio.to_thread(run, [*command, "--config", self._config_file])
+        if done.returncode:
+            if (problem := done.stderr.strip().removeprefix("error: ")) != self._renewal_problem:
+                log.warning("cannot renew the certificate: %s", problem)
+            self._renewal_problem = problem
             return False
+        self.identity = Identity.load(self._state_dir / IDENTITY_FILE)
         log.info("renewed the certificate, until %s", text.timestamp(self.identity.subject.expires))
         self._must_renew, self._renewal_problem = False, ""
-        self._epoch = max(self.identity.subject.issued - _since_boot(), self._epoch if self.connection else -1e18)
+        if not self.connection:
+            self._epoch = self.identity.subject.issued - _since_boot()
         self.redial()
         return True
 
@@ -180,7 +179,7 @@ def _since_boot() -> float:
 
 
 async def _first_of(event: asyncio.Event, *others: asyncio.Future[LinkLost], timeout: float | None = None) -> None:
-    waiting = asyncio.ensure_future(event.wait())
+    waiting: asyncio.Future[Any] = asyncio.ensure_future(event.wait())
     try:
         await asyncio.wait({waiting, *others}, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
     finally:

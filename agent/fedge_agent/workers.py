@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedge.daemon.service import release_memory
 from fedge.worker.messages import Setup
 from fedge.worker.process import Worker
 from fedge_agent import metrics
@@ -55,7 +54,6 @@ class Workers:
     def end(self, job_id: str) -> None:
         if warm := self._warm.pop(job_id, None):
             warm.worker.close()
-            release_memory()
 
     def _setup(self, code: Code, config: Config) -> Setup:
         dataset = config.datasets[code.dataset]

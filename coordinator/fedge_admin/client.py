@@ -10,6 +10,8 @@ from typing import Any
 
 import grpc
 from grpc import StatusCode
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
@@ -101,8 +103,8 @@ class Client:
         for address in self.identity.addresses:
             channel = grpc.secure_channel(address, credentials(self.identity), client_options(address))
             try:
-                # An empty health check: it fails at once where waiting for the channel would not.
-                channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=_CONNECT_SECONDS)
+                # This fails at once where waiting for the channel would not.
+                HealthStub(channel).Check(HealthCheckRequest(), timeout=_CONNECT_SECONDS)
                 return AdminServiceStub(channel)
             except grpc.RpcError:
                 channel.close()

@@ -94,7 +94,7 @@ def _unpack(source: Path, folder: Path) -> None:
                 if entry.isfile() and parts[0] in ("format", *_PARTS) and ".." not in parts:
                     (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
                     with replacing(folder / entry.name) as file:
-                        shutil.copyfileobj(archive.extractfile(entry), file)  # type: ignore[arg-type,misc]
+                        shutil.copyfileobj(archive.extractfile(entry), file)  # type: ignore[arg-type]
     except (tarfile.TarError, EOFError) as error:
         raise BadInput(f"{source} is not a whole fedge backup: {str(error).splitlines()[0]}") from None
     if not all((folder / name).exists() for name in ("format", database.FILE_NAME, authority.FILE_NAME)):

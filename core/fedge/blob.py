@@ -1,10 +1,10 @@
 """Immutable bytes named by their hash: in memory when small, in a file otherwise."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 from blake3 import blake3
 
@@ -26,8 +26,9 @@ class Blob:
 
     @classmethod
     def from_file(cls, path: Path) -> "Blob":
+        # Not memory-mapped: mapped pages would count against a small device's memory.
         with path.open("rb", buffering=0) as file:
-            return cls(hash_file(file).hexdigest(), file.tell(), path)
+            return cls(hashlib.file_digest(file, blake3).hexdigest(), file.tell(), path)  # type: ignore[type-var]
 
     @classmethod
     def write(cls, pieces: Iterable[bytes | memoryview], path: Path) -> "Blob":
@@ -69,11 +70,3 @@ class Blob:
         stop = self.size if stop is None else stop
         for offset in range(start, stop, CHUNK_BYTES):
             yield self.read(offset, min(CHUNK_BYTES, stop - offset))
-
-
-def hash_file(file: BinaryIO) -> blake3:
-    # Not memory-mapped: mapped pages would count against a small device's memory.
-    hasher = blake3()
-    while chunk := file.read(CHUNK_BYTES // 4):
-        hasher.update(chunk)
-    return hasher

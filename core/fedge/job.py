@@ -88,7 +88,7 @@ class Job(Settings):
     agents: Agents = Agents()
     model: Model = Model()
     train: Train = Train()
-    method: SerializeAsAny[Method] = Field({}, validate_default=True)  # type: ignore[assignment]
+    method: SerializeAsAny[Method] = Field({}, validate_default=True)
     transfer: Transfer = Transfer()
     evaluate: Evaluate = Evaluate()
     params: dict[str, Any] = {}

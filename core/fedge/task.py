@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedge.job import Train
-from fedge.training import defaults, loops
+from fedge.training import defaults, evaluation, loop
 from fedge.training.examples import random_example
 
 
@@ -50,11 +50,11 @@ class Task(ABC):
 
     def train(self, model: nn.Module, data: Any) -> dict[str, float]:
         """One round's work. The update weighs `len(data)`."""
-        return loops.train(self, model, data)
+        return loop.train(self, model, data)
 
     def evaluate(self, model: nn.Module, data: Any) -> dict[str, float]:
         """Means over `data`. The coordinator weighs them by `len(data)`."""
-        return loops.evaluate(self, model, data)
+        return evaluation.evaluate(self, model, data)
 
     def example_input(self) -> Any:
         """A batch for ONNX export. The default is random, in the shape and dtype that the devices reported."""

@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from fedge.blob import INLINE_BYTES, Blob
 from fedge.daemon.threads import in_thread
@@ -18,6 +17,7 @@ from fedge.text import count, listing
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_coordinator.live.fleet import Fleet, Session
+from fedge_coordinator.live.spool import Spool
 from fedge_coordinator.rounds import gather
 from fedge_coordinator.rounds.record import Tally
 
@@ -32,7 +32,7 @@ class JobContext:
     id: str
     job: Job
     bundle: Blob
-    spool: Path
+    spool: Spool
     # For each agent, the last round in which its update counted.
     kept_rounds: Mapping[str, int]
     on_rejection: Callable[[str, str], None]
@@ -113,15 +113,6 @@ class Exchange:
         else:
             self.feed(gather.Delivered(reply))
 
-    def spool_path(self, agent: str, digest: str) -> Path:
-        """An agent has one file for each exchange, which outlives a restart so that its upload can resume."""
-        folder = self.context.spool / f"{self.id}-{agent}"
-        folder.mkdir(parents=True, exist_ok=True)
-        for other in folder.iterdir():
-            if other.name != digest:
-                other.unlink()
-        return folder / digest
-
     def feed(self, event: gather.Event) -> None:
         if self._outcome.done():
             return
@@ -196,6 +187,6 @@ class Exchange:
         self._bytes_in_memory += reply.payload.size
         if self._bytes_in_memory <= _MAX_BYTES_IN_MEMORY:
             return reply
-        path = self.spool_path(reply.agent, reply.payload.digest)
+        path = self.context.spool.new_file()
         path.write_bytes(reply.payload.read())
         return replace(reply, payload=replace(reply.payload, source=path))

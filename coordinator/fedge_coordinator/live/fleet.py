@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fedge.daemon.threads import in_thread
-from fedge.link.keys import Subject
+from fedge.link.identity import Subject
 from fedge.v1.fleet_pb2 import CoordinatorMessage, Standing
 from fedge_coordinator.rounds.gather import Revoked
 from fedge_coordinator.store.members import MemberStore

@@ -1,7 +1,6 @@
 """Carries out one job's plan. All that it holds can be rebuilt from the last commit, which is how it recovers."""
 
 import asyncio
-import itertools
 import logging
 import math
 import shutil
@@ -23,6 +22,7 @@ from fedge_coordinator import metrics
 from fedge_coordinator.live.exchange import Exchange, JobContext
 from fedge_coordinator.live.fleet import Fleet
 from fedge_coordinator.live.job_log import JobLog
+from fedge_coordinator.live.spool import Spool
 from fedge_coordinator.live.workshop import Workshop
 from fedge_coordinator.rounds.plan import Commit, Initialise, Plan, plan_job
 from fedge_coordinator.rounds.record import Tally
@@ -56,7 +56,7 @@ class JobRunner:
         self.round = 0
         # Who has an update in the round that is not committed yet.
         self._contributors: set[str] = set()
-        self._with, self._spool = facilities, facilities.spool / stored.id
+        self._with = facilities
         self._exchange: Exchange | None = None
         self._doing, self._trouble = "starting", ""
         self._tally, self._kept_rounds, self._committed_at = Tally(), dict[str, int](), time.time()
@@ -114,17 +114,9 @@ class JobRunner:
         last, self._committed_at = store.last_commit(job_id) or (None, time.time())
         self._tally, self._contributors = Tally(), set()
         self._kept_rounds = {agent: record["round"] for record in store.records(job_id) for agent in record["agents"]}
-        numbers = itertools.count()
-
-        def new_file() -> Path:
-            path = self._spool / f"made-{next(numbers)}"
-            self._spool.mkdir(parents=True, exist_ok=True)
-            # One left by a crash may be a link to a committed model, which must not be written over.
-            path.unlink(missing_ok=True)
-            return path
-
+        self._spool = Spool(self._with.spool / job_id)
         context = JobContext(job_id, self.job, first["bundle"], self._spool, self._kept_rounds, self._note_rejection)
-        return plan_job(self.job, last, first.get("schema"), new_file), context
+        return plan_job(self.job, last, first.get("schema"), self._spool.new_file), context
 
     def _advance(self, plan: Plan, answer: Any) -> Ask | Initialise | None:
         """Run the plan, committing what it says to, until it needs agents or a worker."""
@@ -153,8 +145,7 @@ class JobRunner:
                 log.info(message, self.stored.id, number, len(commit.updates), extra=about(self.stored.id, number))
         else:
             self._with.job_log.add(self.stored.id, "coordinator", "first weights committed")
-        for path in self._spool.glob("*"):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self._spool.turn_over()
         return stored
 
     async def _ask(self, ask: Ask, context: JobContext) -> list[Reply]:
@@ -185,8 +176,7 @@ class JobRunner:
             return
         cohort = min(max(len(exchange.candidates()), self.job.agents.min), self.job.agents.per_round or math.inf)
         needed = (cohort + 1) * each + _RESERVE_BYTES
-        spooled = sum(path.stat().st_size for path in self._spool.glob("*/*"))
-        if (free := shutil.disk_usage(self._with.spool).free + spooled) < needed:
+        if (free := shutil.disk_usage(self._with.spool).free + self._spool.used_bytes()) < needed:
             raise NoRoom(
                 f"the coordinator's disk is too full: a round of {cohort} updates needs {text.size(needed)}, and "
                 f"{text.size(free)} is free. Free some space, or lower [agents] per_round"

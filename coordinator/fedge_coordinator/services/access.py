@@ -10,7 +10,8 @@ from grpc import StatusCode
 
 from fedge.daemon.threads import in_thread
 from fedge.errors import BadInput, FedgeError
-from fedge.link.keys import Subject
+from fedge.link.identity import Subject
+from fedge.link.keys import subject_of
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.store.database import storage_trouble
 from fedge_coordinator.store.members import AGENT, PEOPLE, Refused
@@ -73,9 +74,9 @@ async def report(error: Exception, context: Context) -> NoReturn:
 async def read(context: Context) -> Any:
     """The next message of a stream, or None at its end."""
     message = await context.read()
-    return None if message is grpc.aio.EOF else message  # type: ignore[attr-defined]
+    return None if message is grpc.aio.EOF else message
 
 
 @functools.lru_cache(maxsize=1024)
 def _subject_of(certificate: bytes) -> Subject:
-    return Subject.of(certificate.decode())
+    return subject_of(certificate.decode())

@@ -12,7 +12,7 @@ from fedge.blob import CHUNK_BYTES, Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import BadInput, FedgeError
 from fedge.job import parse_job
-from fedge.link.keys import Subject
+from fedge.link.identity import Subject
 from fedge.link.token import encode_token
 from fedge.v1 import admin_pb2 as pb
 from fedge.v1.fleet_pb2 import Chunk

@@ -13,7 +13,7 @@ from grpc import StatusCode
 from fedge.blob import CHUNK_BYTES, INLINE_BYTES, Blob
 from fedge.daemon.threads import in_thread, stop
 from fedge.errors import BadInput, FedgeError
-from fedge.link.keys import Subject
+from fedge.link.identity import Subject
 from fedge.link.transfer import Arrival, Corrupt
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
@@ -100,13 +100,15 @@ class FleetService(Service):
     async def _receive(self, exchange: Exchange, result: pb.Result, caller: Subject, context: Context) -> Blob:
         digest, size = result.payload.digest, result.payload.size
         await self._still_awaiting(exchange.id, caller, context)
-        with await in_thread(Arrival, exchange.spool_path(caller.name, digest), digest, size) as arrival:
+        path, spare = exchange.context.spool.upload(exchange.id, caller.name, digest)
+        with await in_thread(Arrival, path, digest, size, spare) as arrival:
             await context.write(pb.Offset(offset=arrival.offset))
             while arrival.offset < size and (piece := await read(context)):
                 await self._still_awaiting(exchange.id, caller, context)
                 arrival.append(data := piece.data)
                 exchange.tally.bytes_up += len(data)
                 await context.write(pb.Offset(offset=arrival.offset))
+            await self._still_awaiting(exchange.id, caller, context)
             if arrival.offset < size:
                 await context.abort(StatusCode.ABORTED, "the upload ended early")
             return arrival.finish()

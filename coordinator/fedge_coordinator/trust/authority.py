@@ -20,6 +20,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from fedge.blob import Blob
 from fedge.files import write_durably
 from fedge.link import keys
+from fedge.link.identity import BACKDATE_SECONDS
 
 FILE_NAME = "authority.toml"
 _ROOT_SECONDS = 20 * 365 * 86400
@@ -111,7 +112,7 @@ def _certificate(
         subject_name=subject,
         public_key=key,
         serial_number=generation << keys.SERIAL_RANDOM_BITS | secrets.randbits(keys.SERIAL_RANDOM_BITS) | 1,
-        not_valid_before=now - timedelta(seconds=keys.BACKDATE_SECONDS),
+        not_valid_before=now - timedelta(seconds=BACKDATE_SECONDS),
         not_valid_after=now + timedelta(seconds=seconds),
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
 

@@ -12,8 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from fedge import settings
 from fedge.errors import BadInput
 from fedge.link import keys
-from fedge.link.identity import Identity
-from fedge.link.keys import Subject
+from fedge.link.identity import Identity, Subject
 from fedge.text import check_name, duration, suggest, timestamp
 from fedge_coordinator import config
 from fedge_coordinator.store.members import AGENT, Member, MemberStore, Refused, new_member
@@ -83,7 +82,7 @@ class Registrar:
         certificate = self._certify(
             replace(member, oldest_generation=generation), keys.load_key(key).public_key(), generation
         )
-        return Identity(self.config.addresses, self.authority.roots, certificate, key)
+        return Identity(self.config.addresses, self.authority.roots, certificate, key, keys.subject_of(certificate))
 
     def revoke(self, name: str, is_agent: bool, who: str) -> Member:
         members = {member.name: member for member in self.store.all() if (member.role == AGENT) == is_agent}
@@ -107,7 +106,7 @@ class Registrar:
             key = certificate.public_key()
             if self.authority.issued(certificate) and isinstance(key, ec.EllipticCurvePublicKey):
                 key.verify(signature, signing_request.encode(), keys.SIGNATURE)
-                return Subject.of(certificate_pem)
+                return keys.subject_of(certificate_pem)
         except (ValueError, KeyError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
             pass
         raise Refused("this certificate and key are not of this fleet, or of a retired root; enrol with a new token")

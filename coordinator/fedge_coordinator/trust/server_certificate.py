@@ -5,6 +5,7 @@ import time
 import grpc
 
 from fedge.link import keys
+from fedge.link.identity import BACKDATE_SECONDS
 from fedge_coordinator.trust.registrar import Registrar
 
 
@@ -15,7 +16,7 @@ class ServerCertificate:
 
     def refresh(self) -> None:
         """Renew at two thirds of its life, when its names or roots change, or when the clock is set back."""
-        is_fresh = -keys.BACKDATE_SECONDS / 2 < time.time() - self._issued < (self.expires - self._issued) * 2 / 3
+        is_fresh = -BACKDATE_SECONDS / 2 < time.time() - self._issued < (self.expires - self._issued) * 2 / 3
         if not is_fresh or self._made_from != (self._registrar.config, self._registrar.authority):
             self._issue()
 

@@ -8,8 +8,6 @@ import time
 from contextlib import closing
 from urllib.parse import unquote, urlsplit
 
-from cryptography import x509
-
 from fedge.link.address import split_address
 from fedge.link.channel import proxy_for
 from fedge.text import timestamp
@@ -43,7 +41,10 @@ def is_unreachable(problem: str) -> bool:
     return problem.startswith(("cannot reach", "cannot look up"))
 
 
-def _explain(code: int, address: str, certificate: x509.Certificate) -> str:
+def _explain(code: int, address: str, encoded_certificate: bytes) -> str:
+    from cryptography import x509
+
+    certificate = x509.load_der_x509_certificate(encoded_certificate)
     host, _ = split_address(address)
     if code in (_NOT_YET_VALID, _EXPIRED):
         start, end = certificate.not_valid_before_utc.timestamp(), certificate.not_valid_after_utc.timestamp()
@@ -63,7 +64,7 @@ def _explain(code: int, address: str, certificate: x509.Certificate) -> str:
     )
 
 
-def _handshake(address: str, proxy: str | None, roots: str | None) -> x509.Certificate:
+def _handshake(address: str, proxy: str | None, roots: str | None) -> bytes:
     """The server's certificate; unverified if `roots` is None. Nothing is sent over the connection."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
@@ -79,4 +80,4 @@ def _handshake(address: str, proxy: str | None, roots: str | None) -> x509.Certi
             headers = {"Proxy-Authorization": f"Basic {login}"} if via.username else {}
             connection.set_tunnel(*split_address(address), headers)
         connection.connect()
-        return x509.load_der_x509_certificate(connection.sock.getpeercert(binary_form=True))
+        return connection.sock.getpeercert(binary_form=True) or b""

@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import grpc
@@ -36,7 +35,7 @@ def join(
     key = pending.read_text()
     request = JoinRequest(secret=secret, name=name, signing_request=keys.signing_request(key), as_agent=as_agent)
     reply = _call(request, addresses, roots, None, proxy)
-    identity = Identity(addresses, reply.roots, reply.certificate, key)
+    identity = Identity(addresses, reply.roots, reply.certificate, key, keys.subject_of(reply.certificate))
     identity.save(path)
     pending.unlink()
     return identity
@@ -49,7 +48,7 @@ def renew(identity: Identity, path: Path, addresses: Sequence[str] = (), proxy: 
     signature = keys.load_key(identity.key).sign(signing_request.encode(), keys.SIGNATURE)
     request = RenewRequest(certificate=identity.certificate, signing_request=signing_request, signature=signature)
     reply = _call(request, addresses or identity.addresses, identity.roots, identity, proxy)
-    renewed = replace(identity, roots=reply.roots, certificate=reply.certificate, key=key)
+    renewed = Identity(identity.addresses, reply.roots, reply.certificate, key, keys.subject_of(reply.certificate))
     renewed.save(path)
     return renewed
 

@@ -1,17 +1,38 @@
-"""A device's or a person's key, certificate and coordinator, in one file that is replaced whole."""
+"""A device's or a person's key, certificate and coordinator, in one file that is replaced whole.
+
+The file repeats what its certificate says, so that the agent's daemon need not hold a certificate parser in memory.
+"""
 
 import tomllib
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 
 import tomli_w
 
 from fedge.errors import BadInput
 from fedge.files import write_durably
-from fedge.link.keys import Subject, load_certificates, load_key
 
+# Certificates start this long before they are issued, so that a clock that is a little behind accepts them.
+BACKDATE_SECONDS = 300
 _FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """Who a certificate speaks for. `id` tells apart two enrolments under one name."""
+
+    name: str
+    role: str
+    id: str
+    generation: int
+    issued: float
+    expires: float
+
+    @property
+    def renew_at(self) -> float:
+        """Two thirds through its life, less up to 5%, so that a batch enrolled together spreads out."""
+        jitter = int(self.id[:2], 16) / 255 * 0.05
+        return self.issued + (self.expires - self.issued) * (2 / 3 - jitter)
 
 
 @dataclass(frozen=True)
@@ -20,20 +41,15 @@ class Identity:
     roots: str
     certificate: str
     key: str
-
-    @cached_property
-    def subject(self) -> Subject:
-        return Subject.of(self.certificate)
+    subject: Subject
 
     @classmethod
     def load(cls, path: Path) -> "Identity":
         try:
             values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
             if values.pop("format") == _FORMAT:
-                identity = cls(**values)
-                _ = identity.subject, load_key(identity.key), load_certificates(identity.roots)
-                return identity
-        except (ValueError, KeyError, TypeError, AttributeError):
+                return cls(subject=Subject(**values.pop("subject")), **values)
+        except (ValueError, KeyError, TypeError):
             raise BadInput(f"{path} is not a fedge identity, or is damaged; enrol again with a new token") from None
         raise BadInput(f"{path} was written by a newer fedge; upgrade this one")
 

@@ -4,6 +4,8 @@ So heartbeats and pings never queue for long on a slow link, the coordinator buf
 nothing has a time-out that depends on a size.
 """
 
+import errno
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,9 +13,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import grpc
+from blake3 import blake3
 
-from fedge.blob import CHUNK_BYTES, Blob, hash_file
+from fedge.blob import CHUNK_BYTES, Blob
 from fedge.errors import FedgeError
+from fedge.files import open_in_place
 
 _IN_FLIGHT = 4
 _TARGET_SECONDS = 1.0
@@ -25,15 +29,26 @@ class Corrupt(FedgeError):
 
 
 class Arrival:
-    """A blob on its way into a file. Whatever the file holds from an earlier try is kept."""
+    """A blob on its way into a file. What arrived in an earlier try is kept.
 
-    def __init__(self, path: Path, digest: str, size: int) -> None:
-        self._blob = Blob(digest, size, path)
-        self._path = path
-        self._file = path.open("a+b")
-        self._file.seek(0)
-        self._hasher = hash_file(self._file)
-        self.offset = self._file.tell()
+    Until the blob is whole, eight bytes after its end say how much of it is there. That lets it be written over a
+    `spare` file, which is several times cheaper than having the kernel find new pages.
+    """
+
+    def __init__(self, path: Path, digest: str, size: int, spare: Path | None = None) -> None:
+        self._blob, self._path, self._hasher = Blob(digest, size, path), path, blake3()
+        is_new = not path.exists()
+        if is_new and spare and spare.exists():
+            spare.rename(path)
+        self._file = open_in_place(path)
+        try:
+            self.offset = 0 if is_new else self._offset_reached()
+            for chunk in self._blob.chunks(0, self.offset):
+                self._hasher.update(chunk)
+            self._mark()
+        except OSError:
+            self._file.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -44,17 +59,26 @@ class Arrival:
     def append(self, data: bytes) -> None:
         if not data or self.offset + len(data) > self._blob.size:
             raise Corrupt("the payload is not of the size that was announced")
-        self._file.write(data)
+        if os.pwrite(self._file.fileno(), data, self.offset) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._hasher.update(data)
         self.offset += len(data)
+        self._mark()
 
     def finish(self) -> Blob:
         # Nothing was synced on the way, so this is also what catches a file torn by a power cut.
         if self._hasher.hexdigest() != self._blob.digest:
             self._path.unlink()
             raise Corrupt("the payload does not match its digest")
-        self._file.flush()
+        self._file.truncate(self._blob.size)
         return self._blob
+
+    def _offset_reached(self) -> int:
+        mark = self._blob.read(self._blob.size, 8)
+        return min(int.from_bytes(mark) if mark else self._path.stat().st_size, self._blob.size)
+
+    def _mark(self) -> None:
+        os.pwrite(self._file.fileno(), self.offset.to_bytes(8), self._blob.size)
 
 
 class Pacer:
@@ -84,13 +108,13 @@ class Pacer:
             on_reply(reply, length)
             if flights:
                 scale = min(4.0, _TARGET_SECONDS / max(time.monotonic() - sent, 1e-6))
-                self._chunk = max(_SMALLEST_CHUNK, min(CHUNK_BYTES, int(length * scale)))
+                self._chunk = max(1, min(CHUNK_BYTES, int(length * scale)) // _SMALLEST_CHUNK) * _SMALLEST_CHUNK
         await call.done_writing()
         await call.read()
 
 
 async def read_reply(call: "grpc.aio.StreamStreamCall[Any, Any]") -> Any:
     reply = await call.read()
-    if reply is grpc.aio.EOF:  # type: ignore[attr-defined]
+    if reply is grpc.aio.EOF:
         raise ConnectionError("the coordinator closed the stream")
     return reply

@@ -35,8 +35,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
 }
 MAX_HEADER_BYTES = 32 * 2**20
-# A slice and its float64 sums stay in a core's cache.
-SLICE_VALUES = 64 * 1024
+# Large enough to hide Python's overhead, small enough for its float64 sums to stay in cache.
+SLICE_VALUES = 128 * 1024
 
 
 class BadPayload(FedgeError):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fedge.errors import FedgeError
 from fedge.job import Train
-from fedge.training.nested import map_tensors
+from fedge.training.nested import map_tensors, tensors_in
 
 # Tensors in memory move to the GPU whole if they take less than this share of what is free there.
 _GPU_SHARE = 0.25
@@ -76,7 +76,7 @@ class Batches:
         """Columns and row numbers, if a batch can be one indexing operation rather than a call for each item."""
         data, rows = self.data, torch.arange(len(self.data))
         while type(data) is Subset:
-            data, rows = data.dataset, torch.as_tensor(data.indices)[rows]
+            rows, data = torch.as_tensor(data.indices)[rows], data.dataset
         if type(data) is not TensorDataset:
             return None
         columns, rows = list(data.tensors), rows.long() % len(data)
@@ -101,3 +101,7 @@ def split_item(item: Any) -> tuple[Any, Any]:
             "the dataset's items must be (input, target) pairs, unless the task defines train and evaluate"
         )
     return (item[0], item[1]) if len(item) == 2 else (tuple(item[:-1]), item[-1])
+
+
+def batch_size(inputs: Any, target: Any) -> int:
+    return (target if isinstance(target, Tensor) else tensors_in((inputs, target))[0]).shape[0]

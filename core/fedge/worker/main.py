@@ -61,6 +61,8 @@ def main() -> None:
                 inputs = {name: stack.enter_context(os.fdopen(next(files), "rb")) for name in message["inputs"]}
                 outputs = {name: stack.enter_context(os.fdopen(next(files), "wb")) for name in message["outputs"]}
                 report = runner.run(Request(**message["request"]), inputs, outputs)
+                for file in outputs.values():
+                    file.truncate()
         except (Exception, SystemExit) as error:
             failure = classify(error, setup)
             if failure.private:

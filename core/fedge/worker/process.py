@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from fedge import text
+from fedge.files import open_in_place
 from fedge.worker.messages import (
     MAX_MESSAGE_BYTES,
     MAX_METRIC_NAME,
@@ -80,30 +81,24 @@ class Worker:
         self, request: Request, inputs: Mapping[str, Path], outputs: Mapping[str, Path], stall_seconds: float = 600
     ) -> Report:
         """Raises WorkFailed. Cancelling the call ends the worker."""
-        self._answer = answer = self._loop.create_future()
+        self._answer = self._loop.create_future()
         self.progress, self._active_at = "", time.monotonic()
         with ExitStack() as stack:
             files = [stack.enter_context(path.open("rb", 0)) for path in inputs.values()]
-            files += [stack.enter_context(path.open("wb", 0)) for path in outputs.values()]
+            files += [stack.enter_context(open_in_place(path)) for path in outputs.values()]
             message = json.dumps({"request": vars(request), "inputs": list(inputs), "outputs": list(outputs)})
             with suppress(BrokenPipeError):
                 socket.send_fds(self._socket, [message.encode()], [file.fileno() for file in files])
 
-        def watch() -> None:
-            nonlocal timer
-            if trouble := self._trouble(stall_seconds):
-                self._fail(trouble)
-            timer = self._loop.call_later(_WATCH_SECONDS, watch)
-
-        timer = self._loop.call_later(_WATCH_SECONDS, watch)
+        self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch, stall_seconds)
         try:
-            return await answer
+            return await self._answer
         except BaseException as error:
             if not isinstance(error, WorkFailed) or error.fault != Fault.UNFIT:
                 self.close()
             raise
         finally:
-            timer.cancel()
+            self._timer.cancel()
 
     def freeze(self, frozen: bool) -> None:
         if frozen != self._is_frozen:
@@ -130,6 +125,11 @@ class Worker:
         with suppress(ProcessLookupError):
             if not self._output.closed:
                 os.killpg(self._process.pid, number)
+
+    def _watch(self, stall_seconds: float) -> None:
+        if trouble := self._trouble(stall_seconds):
+            self._fail(trouble)
+        self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch, stall_seconds)
 
     def _fail(self, reason: str) -> None:
         if self._answer and not self._answer.done():

@@ -24,6 +24,7 @@ from fedge.tasks import BUILT_IN
 from fedge.tensors.layout import Layout, TensorSpec
 from fedge.training.examples import describe_input
 from fedge.worker.messages import MAX_METRIC_NAME, MAX_METRICS, Fault, Report, Request, Setup, WorkFailed
+from fedge.worker.site import Site
 from fedge.worker.weights import Weights
 
 Files = Mapping[str, BinaryIO]
@@ -32,7 +33,8 @@ Files = Mapping[str, BinaryIO]
 class TaskRunner:
     def __init__(self, setup: Setup, progress: Callable[[int, int], None]) -> None:
         self._setup, self._progress = setup, progress
-        self._datasets: dict[str, Any] = {}
+        # Whose data the next request is about. The coordinator has none; a simulation changes it between requests.
+        self.site = Site(setup.agent, Path(setup.dataset)) if setup.dataset else None
         self._schema_text = b""
         self._last_layout: tuple[list[TensorSpec], Layout] | None = None
 
@@ -52,15 +54,28 @@ class TaskRunner:
         self._task.round = request.round
         if "schema" in inputs and (text := inputs["schema"].read()) != self._schema_text:
             self._adopt_schema(text)
+        self._adopt_site()
         return steps[request.kind](request, inputs, outputs)
 
     def _adopt_schema(self, text: bytes) -> None:
         schema = json.loads(text)
         if (pooled := facts.decode(schema["facts"])) != self._task.schema:
-            self._datasets.clear()
             vars(self).pop("_model", None)
-        self._task.schema, self._task.local = pooled, facts.decode(self._local_facts)
+            self._task.schema = pooled
         self._task._reported_input, self._schema_text = schema["input"], text
+
+    def _adopt_site(self) -> None:
+        if not self.site:
+            return
+        if self.site.loaded_under is not self._task.schema:
+            self.site.loaded.pop("train", None)
+            self.site.loaded.pop("test", None)
+            self.site.loaded_under = self._task.schema
+        local = facts.decode(self._local_facts)
+        # Only private tensors may be sized by a site's own facts.
+        if self._job.model.private and local != self._task.local:
+            vars(self).pop("_model", None)
+        self._task.local = local
 
     def _describe(self, request: Request, inputs: Files, outputs: Files) -> Report:
         # A task with facts to pool may need them to read its data, so its input is reported after they are in.
@@ -89,7 +104,7 @@ class TaskRunner:
             raise FedgeError("it has zero training samples")
         layout = self._load(inputs)
         self._model.train()
-        self._seed("train", request.round, self._setup.agent)
+        self._seed("train", request.round, self._agent)
         metrics = _checked(self._task.train(self._model, data), "train")
         # Gradients would take as much memory again between rounds, and leak into the next one.
         self._model.zero_grad()
@@ -106,7 +121,7 @@ class TaskRunner:
             return Report()
         self._load(inputs)
         self._model.eval()
-        self._seed("evaluate", request.round, self._setup.agent)
+        self._seed("evaluate", request.round, self._agent)
         return Report(samples, _checked(self._task.evaluate(self._model, data), "evaluate"))
 
     def _export(self, request: Request, inputs: Files, outputs: Files) -> Report:
@@ -139,12 +154,24 @@ class TaskRunner:
         return self._last_layout[1]
 
     def _data(self, split: str) -> Any:
-        if split not in self._datasets:
-            assert self._setup.dataset
-            # Seeded apart from the rounds, so that a restarted worker trains exactly as a warm one would.
-            self._seed("dataset", self._setup.agent)
-            self._datasets[split] = self._task.dataset(Path(self._setup.dataset), split)
-        return self._datasets[split]
+        return self._from_site(split, lambda site: site.dataset(self._task, split))
+
+    @property
+    def _local_facts(self) -> Any:
+        return self._from_site("facts", lambda site: facts.encode(site.describe(self._task)))
+
+    @property
+    def _agent(self) -> str:
+        return self.site.agent if self.site else ""
+
+    def _from_site(self, name: str, read: Callable[[Site], Any]) -> Any:
+        assert self.site
+        if name not in self.site.loaded:
+            # Seeded apart from the rounds, so that a restarted worker trains exactly as a warm one would. Both
+            # splits get one seed, so that a random_split made for each of them is the same split.
+            self._seed("data", self._agent)
+            self.site.loaded[name] = read(self.site)
+        return self.site.loaded[name]
 
     def _seed(self, *purpose: object) -> None:
         seed = derive_seed(self._job.seed, *purpose)
@@ -171,13 +198,6 @@ class TaskRunner:
         task.device = _choose_device(self._setup.device)
         task_class.__init__(task)
         return task
-
-    @cached_property
-    def _local_facts(self) -> Any:
-        if not self._setup.dataset:
-            return None
-        self._seed("describe", self._setup.agent)
-        return facts.encode(self._task.describe(Path(self._setup.dataset)))
 
     @cached_property
     def _model(self) -> nn.Module:

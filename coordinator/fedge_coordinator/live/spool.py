@@ -1,0 +1,44 @@
+"""Where one job's updates wait to be reduced, and where its next model is written."""
+
+import itertools
+import os
+from pathlib import Path
+
+
+class Spool:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        self._numbers = itertools.count()
+        self._spares: list[Path] = []
+        # Uploads outlive a restart, so that they can resume. Each is named EXCHANGE-AGENT-DIGEST.
+        self._uploads: dict[str, Path] = {}
+        for path in folder.iterdir():
+            if path.name.startswith("made-"):
+                path.unlink()
+            else:
+                self._uploads[path.name.rpartition("-")[0]] = path
+
+    def new_file(self) -> Path:
+        return self.folder / f"made-{next(self._numbers)}"
+
+    def upload(self, exchange: str, agent: str, digest: str) -> tuple[Path, Path | None]:
+        """The agent's one file for this exchange and, if that is new, a spare to write over."""
+        key = f"{exchange}-{agent}"
+        before, self._uploads[key] = self._uploads.get(key), self.folder / f"{key}-{digest}"
+        if before == self._uploads[key]:
+            return before, None
+        return self._uploads[key], before or (self._spares.pop() if self._spares else None)
+
+    def turn_over(self) -> None:
+        """After a commit: this round's uploads become the next one's spares, and all else goes."""
+        uploads, self._uploads, self._spares = set(self._uploads.values()), {}, []
+        for path in self.folder.iterdir():
+            # A second link means that the store has taken the file.
+            if path in uploads and path.stat().st_nlink == 1:
+                self._spares.append(path)
+            else:
+                path.unlink()
+
+    def used_bytes(self) -> int:
+        return sum(entry.stat().st_blocks * 512 for entry in os.scandir(self.folder))
