@@ -60,9 +60,12 @@ class Fleet(LoopbackFleet):
 
     def until(self, job, condition, seconds=90):
         """The job, once `condition` holds of it. It fails at once if the job ends first."""
-        view = eventually(
-            lambda: (now := self.show(job)) and (condition(now) or now["state"] in ENDED) and now, seconds
-        )
+
+        def settled():
+            view = self.show(job)
+            return (condition(view) or view["state"] in ENDED) and view
+
+        view = eventually(settled, seconds)
         assert condition(view), f"{view['state']}: {view['reason']}"
         return view
 

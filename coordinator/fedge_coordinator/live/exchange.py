@@ -42,10 +42,10 @@ class Exchange:
     def __init__(self, fleet: Fleet, context: JobContext, ask: Ask, tally: Tally) -> None:
         self.context, self.ask, self.tally = context, ask, tally
         self.gather = gather.Gather(context.job, ask)
-        self.blobs = {blob.digest: blob for blob in (context.bundle, *ask.inputs.values())}
         self._fleet, self._options = fleet, json.dumps(ask.options)
         # A function of the work alone, so that after a restart agents see that they have done it already.
-        self.id = Blob.of(repr((context.id, ask.round, ask.kind, [*self.blobs], self._options)).encode()).digest[:24]
+        work = (context.id, ask.round, ask.kind, [blob.digest for blob in ask.inputs.values()], self._options)
+        self.id = Blob.of(repr(work).encode()).digest[:24]
         self._loop = asyncio.get_running_loop()
         self._outcome: asyncio.Future[list[Reply]] = self._loop.create_future()
         self._timer: asyncio.TimerHandle | None = None
@@ -89,6 +89,10 @@ class Exchange:
     def reconsider(self, agent: str) -> None:
         session = self._fleet.sessions.get(agent)
         self.feed(gather.Available([agent]) if session and not self._why_not(session) else gather.Unavailable(agent))
+
+    def blob_for(self, agent: str, digest: str) -> Blob | None:
+        assigned = (self.context.bundle, *self.ask.inputs_of(agent).values())
+        return next((blob for blob in assigned if blob.digest == digest), None)
 
     def admit(self, agent: str, result: pb.Result) -> bool:
         """Whether to take this result's payload. One too large is rejected here, before any of it is stored."""
@@ -161,7 +165,7 @@ class Exchange:
             round=ask.round,
             kind=ask.kind,
             bundle=self._offer(context.bundle, session),
-            inputs={name: self._offer(blob, session) for name, blob in ask.inputs.items()},
+            inputs={name: self._offer(blob, session) for name, blob in ask.inputs_of(session.name).items()},
             options=self._options,
             max_result_bytes=ask.max_reply_bytes,
             kept_round=context.kept_rounds.get(session.name, 0),

@@ -94,6 +94,7 @@ class Gather:
         self._rules, self._screen, self._noun = job.agents, ask.screen, _NOUNS.get(ask.kind, "replies")
         self._cohort = (job.agents.per_round if ask.sampled else None) or math.inf
         self._rank: Callable[[str], int] = lambda agent: derive_seed(job.seed, "cohort", ask.round, agent)
+        self._only = ask.only
         self.quorum = ask.quorum or job.agents.min
         self.is_over = False
         # An invited agent is in exactly one of working, silent and accepted. Working is ordered by last sign of life.
@@ -146,6 +147,7 @@ class Gather:
     def _note(self, event: Event, now: float) -> list[Action]:
         match event:
             case Available(agents):
+                agents = [agent for agent in agents if self._only is None or agent in self._only]
                 self._available.update(agents)
                 for agent in agents:
                     self._resting_until.pop(agent, None)

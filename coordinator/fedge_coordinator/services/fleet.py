@@ -63,7 +63,7 @@ class FleetService(Service):
         with self._counted(caller):
             while want := await read(context):
                 exchange = await self._still_awaiting(want.assignment, caller, context)
-                if not (blob := exchange.blobs.get(want.digest)):
+                if not (blob := exchange.blob_for(caller.name, want.digest)):
                     await context.abort(StatusCode.NOT_FOUND, "that blob is not part of the assignment")
                 if want.length > CHUNK_BYTES or want.offset + want.length > blob.size:
                     raise BadInput("that range is too long, or lies outside the blob")

@@ -35,6 +35,13 @@ class Ask:
     sampled: bool = True
     # Default: the job's.
     quorum: int | None = None
+    # The agents that may be invited. Default: any that the job selects.
+    only: frozenset[str] | None = None
+    # What one agent gets on top of `inputs`. It must be the same if this round is played again.
+    inputs_for: Callable[[str], Mapping[str, Blob]] = lambda agent: {}
+
+    def inputs_of(self, agent: str) -> dict[str, Blob]:
+        return {**self.inputs, **self.inputs_for(agent)}
 
 
 T = TypeVar("T")
