@@ -2,7 +2,7 @@
 
 from fedge.command import new_app, run_app
 from fedge_admin import profile
-from fedge_admin.commands import jobs, local, members, models
+from fedge_admin.commands import jobs, local, members, models, simulate
 
 app = new_app("Federated learning for real fleets of edge devices.", top_level=True)
 
@@ -12,7 +12,7 @@ def choose_profile(file: profile.ProfileOption = None) -> None:
     pass
 
 
-for command in (local.demo, local.new, local.check, members.login, members.renew, members.audit):
+for command in (local.demo, local.new, local.check, simulate.simulate, members.login, members.renew, members.audit):
     app.command()(command)
 for name, group in {
     "job": jobs.app,

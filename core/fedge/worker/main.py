@@ -51,8 +51,10 @@ def main() -> None:
         tempfile.tempdir = f"/proc/{os.getpid()}/fd/{os.open(setup.scratch, os.O_PATH)}"
     # Only now, because torch starts threads, which the sandbox would not bind.
     from fedge.worker.runner import TaskRunner
+    from fedge.worker.virtual import VirtualRunner
 
-    runner = TaskRunner(setup, daemon.progress)
+    runner = (VirtualRunner if setup.split else TaskRunner)(setup, daemon.progress)
+    last_failure = ""
     while True:
         message, descriptors = daemon.receive()
         try:
@@ -65,8 +67,10 @@ def main() -> None:
                     file.truncate()
         except (Exception, SystemExit) as error:
             failure = classify(error, setup)
-            if failure.private:
+            # A thousand simulated agents may meet the same bug.
+            if failure.private and str(failure) != last_failure:
                 traceback.print_exc()
+            last_failure = str(failure)
             daemon.send(fault=failure.fault, reason=str(failure)[:2000], private=failure.private[:2000])
         else:
             daemon.send(**vars(report))

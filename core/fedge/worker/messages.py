@@ -30,6 +30,8 @@ class Setup:
     also_readable: list[str] = field(default_factory=list)
     # Kept out of reach even where they lie inside something readable.
     hidden: list[str] = field(default_factory=list)
+    # A simulation's worker serves many agents, and this `Split` says which part of the dataset each has.
+    split: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Request:
     kind: str
     round: int = 0
     options: dict[str, Any] = field(default_factory=dict)
+    # Whose turn it is, in a simulation.
+    agent: str = ""
 
 
 @dataclass(frozen=True)

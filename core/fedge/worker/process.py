@@ -94,7 +94,9 @@ class Worker:
         try:
             return await self._answer
         except BaseException as error:
-            if not isinstance(error, WorkFailed) or error.fault != Fault.UNFIT:
+            # In a simulation, one agent's fault in job code must not cost all the others a new worker.
+            harmless = (Fault.UNFIT, Fault.JOB) if self._setup.split else (Fault.UNFIT,)
+            if not isinstance(error, WorkFailed) or error.fault not in harmless:
                 self.close()
             raise
         finally:

@@ -1,0 +1,93 @@
+"""The virtual agents. All that one holds is a file of private state and the names of what it last downloaded."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fedge.blob import Blob
+from fedge.errors import FedgeError
+from fedge.methods.exchange import Ask, Reply
+from fedge.worker.messages import Fault, Request, WorkFailed
+from fedge_admin.simulation.options import Conditions
+from fedge_admin.simulation.pool import Pool
+from fedge_admin.simulation.scratch import Scratch
+from fedge_coordinator.rounds.gather import Delivered, Failed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    agent: str
+    outcome: Delivered | Failed
+    # On the virtual clock, from the start of the download to the end of the upload.
+    seconds: float
+    bytes_down: int
+    bytes_up: int = 0
+    kept: Blob | None = None
+
+
+class VirtualFleet:
+    def __init__(self, pool: Pool, scratch: Scratch, conditions: Conditions, bundle: Blob) -> None:
+        self.conditions, self.now = conditions, 0.0
+        self.kept: dict[str, Blob] = {}
+        # Who has dropped out of this round.
+        self.away: set[str] = set()
+        self._pool, self._scratch, self._bundle = pool, scratch, bundle
+        self._downloaded: dict[str, tuple[str, ...]] = {}
+
+    async def work(self, agents: Iterable[str], ask: Ask) -> list[Done]:
+        return await together(self._work(agent, ask) for agent in agents)
+
+    def accept(self, counted: Iterable[Done]) -> None:
+        """Private state moves on only with a reply that counts."""
+        self.kept.update((done.agent, done.kept) for done in counted if done.kept)
+
+    async def _work(self, agent: str, ask: Ask) -> Done:
+        inputs = ask.inputs_of(agent)
+        down = self._download(agent, [self._bundle, *inputs.values()])
+        inputs |= {"kept": self.kept[agent]} if agent in self.kept else {}
+        files = {name: self._scratch.on_disk(blob) for name, blob in inputs.items()}
+        outputs = {name: self._scratch.output(f"{name} of {ask.kind}") for name in ("result", "kept")}
+        try:
+            report, measured = await self._pool.call(
+                Request(ask.kind, ask.round, dict(ask.options), agent), files, outputs
+            )
+        except WorkFailed as error:
+            # A real agent would decline and wait for its owner, and a virtual one has none.
+            if error.fault == Fault.UNFIT:
+                raise FedgeError(error.in_full) from None
+            return Done(agent, Failed(agent, error.in_full), self.conditions.link_seconds(down), down)
+        payload = Blob.from_file(outputs["result"])
+        kept = Blob.from_file(outputs["kept"]) if outputs["kept"].stat().st_size else None
+        working = self.conditions.work_seconds(agent, ask, report.samples, measured)
+        outcome = _checked(ask, Reply(agent, report.samples, report.metrics, working, payload))
+        return Done(
+            agent, outcome, working + self.conditions.link_seconds(down + payload.size), down, payload.size, kept
+        )
+
+    def _download(self, agent: str, blobs: list[Blob]) -> int:
+        has, self._downloaded[agent] = self._downloaded.get(agent, ()), tuple(blob.digest for blob in blobs)
+        return sum(blob.size for blob in blobs if blob.digest not in has)
+
+
+def _checked(ask: Ask, reply: Reply) -> Delivered | Failed:
+    try:
+        if reply.payload.size > ask.max_reply_bytes:
+            raise FedgeError(
+                f"its result has {reply.payload.size} bytes, and this exchange allows {ask.max_reply_bytes}"
+            )
+        return Delivered(ask.check(reply))
+    except FedgeError as error:
+        return Failed(reply.agent, str(error))
+
+
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like asyncio.gather, but the first error also stops the rest."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

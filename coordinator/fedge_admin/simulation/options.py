@@ -1,0 +1,57 @@
+"""What a simulation can be told, beyond the job and its data."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from fedge.job import Job
+from fedge.methods.exchange import Ask
+from fedge.seeds import derive_seed
+from fedge.settings import AnyCase, Settings
+
+MAX_AGENTS = 100_000
+
+_Commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+
+
+class Options(Settings):
+    agents: int | None = Field(None, ge=1, le=MAX_AGENTS)
+    split: str = "iid"
+    compare: Annotated[list[Annotated[Literal["pooled", "alone"], AnyCase]], _Commas] = []
+
+    workers: int | None = Field(None, ge=1, le=1024)
+    threads: int = Field(1, ge=1, le=1024)
+    device: Annotated[str, AnyCase] = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    ray: str | None = None
+
+    # The chance that an agent misses a round that it was invited to.
+    dropout: float = Field(0, ge=0, lt=1)
+    # The share of agents that work `slowdown` times slower.
+    slow: float = Field(0, ge=0, le=1)
+    slowdown: float = Field(10, ge=1, le=1000)
+    # Items a second. 0 takes the time that the work really took.
+    speed: float = Field(1000, ge=0)
+    # Each agent's link, each way, in Mbit/s.
+    link: float | None = Field(None, ge=0.001)
+
+
+class Conditions:
+    """Who drops out, and how long work and transfers take on the virtual clock. The job's seed decides."""
+
+    def __init__(self, options: Options, job: Job, agents: list[str]) -> None:
+        self._options, self._job = options, job
+        ranked = sorted(agents, key=lambda agent: derive_seed(job.seed, "slow", agent))
+        self.slow = set(ranked[: round(options.slow * len(agents))])
+
+    def drops_out(self, agent: str, number: int) -> bool:
+        return number > 0 and derive_seed(self._job.seed, "dropout", number, agent) < self._options.dropout * 2**63
+
+    def work_seconds(self, agent: str, ask: Ask, samples: int, measured: float) -> float:
+        train, items = self._job.train, samples
+        if ask.kind == "train":
+            items = train.steps * train.batch_size if train.steps else samples * (train.epochs or 1)
+        seconds = items / self._options.speed if self._options.speed else measured
+        return seconds * self._options.slowdown if agent in self.slow else seconds
+
+    def link_seconds(self, size: int) -> float:
+        return size * 8 / (self._options.link * 1e6) if self._options.link else 0.0
