@@ -26,9 +26,14 @@ def read_job(folder: Path) -> JobFiles:
     if not (folder / "job.toml").is_file():
         raise BadInput(f"there is no job.toml in {folder}; `fedge new DIR` makes a job")
     job = parse_job((folder / "job.toml").read_bytes())
-    packed, left_behind = bundle.pack(folder, job.include)
+    for name in job.method.files:
+        if not (folder / name).is_file():
+            raise BadInput(f"job.toml: method: there is no file {folder / name}")
+    packed, left_behind = bundle.pack(folder, [*job.include, *job.method.files])
+    contents = bundle.read(packed)
+    job = job.with_files(contents)
     if job.task not in BUILT_IN:
-        _check_code(job.task, bundle.read(packed))
+        _check_code(job.task, contents)
     weights = _find_weights(job.model.weights, folder) if job.model.weights else None
     return JobFiles(job, packed, [name for name in left_behind if folder / name != weights], weights)
 

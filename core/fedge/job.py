@@ -1,6 +1,8 @@
 """The schema of job.toml."""
 
+import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
@@ -47,10 +49,15 @@ class Train(Settings):
     epochs: int | None = Field(None, ge=1)
     steps: int | None = Field(None, ge=1)
     batch_size: int = Field(32, ge=1)
-    optimizer: Annotated[Literal["sgd", "adam", "adamw", "rmsprop"], AnyCase] = "sgd"
+    optimizer: Annotated[Literal["sgd", "damped_sgd", "adam", "adamw", "rmsprop"], AnyCase] = "sgd"
     lr: float | None = Field(None, ge=0)
     momentum: float = Field(0, ge=0, lt=1)
     weight_decay: float = Field(0, ge=0)
+    schedule: Annotated[Literal["constant", "cosine", "linear", "step"], AnyCase] = "constant"
+    warmup: int = Field(0, ge=0)
+    decay: float | None = Field(None, gt=0, le=1)
+    decay_every: int | None = Field(None, ge=1)
+    keep_optimizer: bool = False
     mixed_precision: bool = False
     loader_workers: int = Field(0, ge=0, le=64)
 
@@ -60,7 +67,23 @@ class Train(Settings):
             raise ValueError("give epochs or steps, not both")
         if self.momentum and self.optimizer.startswith("adam"):
             raise ValueError(f"{self.optimizer} takes no momentum; remove it, or use sgd")
+        if (self.schedule == "step") != bool(self.decay) or (self.decay_every and not self.decay):
+            raise ValueError("schedule = 'step' needs decay, such as 0.9; other schedules take no decay or decay_every")
         return self
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.schedule != "constant" or self.warmup > 0
+
+    def lr_scale(self, number: int, rounds: int) -> float:
+        """What multiplies the learning rate in that round. It is never zero, so no round is wasted."""
+        if number <= self.warmup:
+            return number / (self.warmup + 1)
+        done = number - self.warmup - 1
+        if self.decay:
+            return self.decay ** (done // (self.decay_every or 1))
+        fraction = done / (rounds - self.warmup)
+        return {"cosine": (1 + math.cos(math.pi * fraction)) / 2, "linear": 1 - fraction}.get(self.schedule, 1.0)
 
 
 class Transfer(Settings):
@@ -72,10 +95,27 @@ class Evaluate(Settings):
     agents: Annotated[Literal["cohort", "all"], AnyCase] = "cohort"
     metric: str | None = None
     goal: Annotated[Literal["min", "max"], AnyCase] | None = None
+    patience: int | None = Field(None, ge=1)
+    min_delta: float = Field(0, ge=0)
+    target: float | None = None
+    loss_below: float | None = None
+    loss_change_below: float | None = Field(None, gt=0)
 
-    def is_better(self, value: float, best: float) -> bool:
-        is_error = re.search("loss|err|mae|mse|perplexity", self.metric or "")
-        return value < best if (self.goal == "min" if self.goal else is_error) else value > best
+    @model_validator(mode="after")
+    def _can_stop(self) -> Self:
+        if self.patience or self.target is not None:
+            if not self.metric:
+                raise ValueError("patience and target need a metric, such as metric = 'accuracy'")
+            if not self.every and not self.metric.startswith("train_"):
+                raise ValueError(f"with every = 0, {self.metric} is only known at the end, too late to stop early")
+        if self.min_delta and not self.patience:
+            raise ValueError("min_delta needs patience")
+        return self
+
+    def gain(self, value: float, over: float) -> float:
+        """How much better `value` is; negative if it is worse."""
+        is_error = re.search("loss|err|mae|mse|perplexity|distance", self.metric or "")
+        return over - value if (self.goal == "min" if self.goal else is_error) else value - over
 
 
 class Job(Settings):
@@ -105,6 +145,22 @@ class Job(Settings):
     @classmethod
     def _chosen_by_name(cls, table: Any) -> Any:
         return choose_method(table) if isinstance(table, dict) else table
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        self.method.check_job(self)
+        if self.agents.per_round and self.agents.per_round < self.method.fewest_agents:
+            needed = f"with these settings {self.method.name} needs {self.method.fewest_agents} agents in a round"
+            raise ValueError(f"{needed}, and [agents] per_round is {self.agents.per_round}")
+        return self
+
+    @property
+    def private(self) -> list[str]:
+        return [*self.model.private, *self.method.private]
+
+    def with_files(self, files: Mapping[str, bytes]) -> Self:
+        """The job once its method has read what it needs from the job's folder."""
+        return self.model_copy(update={"method": self.method.with_files(files)}) if self.method.files else self
 
 
 def parse_job(data: bytes) -> Job:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedge.job import Train
+from fedge.scores import Statistics
 from fedge.training import defaults, evaluation, loop
 from fedge.training.examples import random_example
 
@@ -28,6 +29,7 @@ class Task(ABC):
     #: Call as `self.progress(step, steps)` from your own loop, to show in `fedge job show`.
     progress: Callable[[int, int], None]
     _reported_input: Any = None
+    _statistics: Statistics | None = None
 
     @abstractmethod
     def model(self) -> nn.Module: ...
@@ -45,11 +47,11 @@ class Task(ABC):
         return defaults.loss(output, target)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        """Made anew each round, from `[train]`."""
+        """Made anew each round, from `[train]`. The schedule, kept state and the method act on what it returns."""
         return defaults.optimizer(model, self.settings)
 
     def train(self, model: nn.Module, data: Any) -> dict[str, float]:
-        """One round's work. The update weighs `len(data)`."""
+        """One round's work. The update weighs `len(data)`. Your own loop should step `self.optimizer(model)`."""
         return loop.train(self, model, data)
 
     def evaluate(self, model: nn.Module, data: Any) -> dict[str, float]:

@@ -89,9 +89,16 @@ def pause(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> Non
 
 
 @app.command()
-def resume(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
-    """Have a paused or failed job go on from its last round."""
-    emit(connect().call("ResumeJob", job=job), as_json, job_view.headline)
+def resume(
+    job: JobName,
+    rounds: Annotated[
+        int | None, typer.Option(metavar="TOTAL", min=1, max=1_000_000, help="A new total, for a completed job too.")
+    ] = None,
+    as_json: AsJson = False,
+    _: ProfileOption = None,
+) -> None:
+    """Have a paused or failed job go on from its last round, or give a job more rounds."""
+    emit(connect().call("ResumeJob", job=job, rounds=rounds), as_json, job_view.headline)
 
 
 @app.command()

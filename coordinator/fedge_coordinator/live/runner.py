@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from fedge.blob import INLINE_BYTES, Blob
 from fedge.daemon.logs import about
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
+from fedge.job import Job
 from fedge.methods.exchange import Ask, Reply
 from fedge.worker.messages import Request
 from fedge_coordinator import metrics
@@ -51,7 +53,7 @@ class Facilities:
 
 class JobRunner:
     def __init__(self, stored: StoredJob, facilities: Facilities) -> None:
-        self.stored, self.job = stored, stored.job()
+        self.stored = stored
         # The round in progress; 0 until the first weights are committed.
         self.round = 0
         # Who has an update in the round that is not committed yet.
@@ -60,6 +62,11 @@ class JobRunner:
         self._exchange: Exchange | None = None
         self._doing, self._trouble = "starting", ""
         self._tally, self._kept_rounds, self._committed_at = Tally(), dict[str, int](), time.time()
+
+    @cached_property
+    def job(self) -> Job:
+        """Read once it runs, so that a method that is no longer installed fails this job alone."""
+        return self.stored.job()
 
     def status(self) -> tuple[str, str]:
         """The job's state, and one sentence on what it waits for."""
@@ -97,7 +104,7 @@ class JobRunner:
         try:
             plan, context = await in_thread(self._load)
             answer: Any = None
-            while step := await in_thread(self._advance, plan, answer):
+            while not isinstance(step := await in_thread(self._advance, plan, answer), str):
                 answer = await (self._ask(step, context) if isinstance(step, Ask) else self._initialise(step))
         except FedgeError as error:
             return "failed", f"round {self.round}: {error}" if self.round else str(error)
@@ -106,7 +113,7 @@ class JobRunner:
                 raise
             log.exception("job %s hit a fault in fedge", self.stored.id)
             return "failed", f"a fault in fedge ({error!r}); see the coordinator's log, then `fedge job resume`"
-        return "completed", f"all {text.count(self.job.rounds, 'round')} done"
+        return "completed", step
 
     def _load(self) -> tuple[Plan, JobContext]:
         store, job_id = self._with.store, self.stored.id
@@ -118,8 +125,8 @@ class JobRunner:
         context = JobContext(job_id, self.job, first["bundle"], self._spool, self._kept_rounds, self._note_rejection)
         return plan_job(self.job, last, first.get("schema"), self._spool.new_file), context
 
-    def _advance(self, plan: Plan, answer: Any) -> Ask | Initialise | None:
-        """Run the plan, committing what it says to, until it needs agents or a worker."""
+    def _advance(self, plan: Plan, answer: Any) -> Ask | Initialise | str:
+        """Run the plan, committing what it says to, until it needs agents or a worker, or says why it is complete."""
         try:
             with self._phase("reduce", "combining the replies"):
                 step = plan.send(answer)
@@ -128,8 +135,8 @@ class JobRunner:
                     stored = self._commit(step)
                 step = plan.send(stored)
             return step
-        except StopIteration:
-            return None
+        except StopIteration as end:
+            return str(end.value)
 
     def _commit(self, commit: Commit) -> dict[str, Blob]:
         number, now = commit.checkpoint.round, time.time()
@@ -145,6 +152,8 @@ class JobRunner:
                 log.info(message, self.stored.id, number, len(commit.updates), extra=about(self.stored.id, number))
         else:
             self._with.job_log.add(self.stored.id, "coordinator", "first weights committed")
+            # With what a warm start brought at submit.
+            stored = self._with.store.blobs(self.stored.id, 0)
         self._spool.turn_over()
         return stored
 
@@ -166,7 +175,8 @@ class JobRunner:
 
     async def _initialise(self, step: Initialise) -> Blob:
         with self._phase("initialise", "building the first weights"):
-            inputs = {**await in_thread(self._with.store.blobs, self.stored.id, 0), "schema": step.schema}
+            submitted = await in_thread(self._with.store.blobs, self.stored.id, 0)
+            inputs = {"schema": step.schema} | {n: b for n, b in submitted.items() if n in ("bundle", "weights")}
             await self._with.workshop.run(self.stored, Request("initialise"), inputs, step.path)
             return await in_thread(Blob.from_file, step.path)
 
@@ -189,4 +199,7 @@ class JobRunner:
     def _phase(self, name: str, doing: str) -> Iterator[None]:
         self._doing, started = doing, time.monotonic()
         yield
-        metrics.PHASE_SECONDS.labels(name).observe(time.monotonic() - started)
+        seconds = time.monotonic() - started
+        metrics.PHASE_SECONDS.labels(name).observe(seconds)
+        if name in ("reduce", "commit", "initialise"):
+            self._tally.coordinator_seconds += seconds

@@ -41,21 +41,25 @@ class Scheduler:
         self._follow(stored)
         return stored
 
-    async def order(self, verb: str, id_or_name: str, who: str) -> StoredJob:
-        """Pause, resume or abort. An order that has already been carried out is no error."""
+    async def order(self, verb: str, id_or_name: str, who: str, rounds: int = 0) -> StoredJob:
+        """Pause, resume or abort; `rounds` resumes with a new total. An order already carried out is no error."""
         store, (applies_to, state) = self._with.store, _ORDERS[verb]
         async with self._one_order:
             stored = await in_thread(store.find, id_or_name)
-            if stored.state == state:
+            if stored.state == state and not rounds:
                 return stored
             await self._halt(stored.id)
             try:
                 # Read again: the job may have ended while it was being halted.
                 stored = await in_thread(store.find, stored.id)
-                if stored.state not in applies_to:
-                    raise FedgeError(f"cannot {verb} job {stored.id}: it is {stored.state}")
+                if stored.state == "aborted" if rounds else stored.state not in applies_to:
+                    hint = "; give it more with --rounds" if (verb, stored.state) == ("resume", "completed") else ""
+                    raise FedgeError(f"cannot {verb} job {stored.id}: it is {stored.state}{hint}")
                 reason = "" if state == "running" else f"{state} by {who}"
-                await in_thread(store.set_state, stored.id, state, reason, who, f"job {verb}")
+                if rounds:
+                    await in_thread(store.resume_until, stored, rounds, who)
+                else:
+                    await in_thread(store.set_state, stored.id, state, reason, who, f"job {verb}")
                 self._with.job_log.add(stored.id, "coordinator", reason or f"resumed by {who}")
                 stored = await in_thread(store.find, stored.id)
             finally:

@@ -8,18 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedge import facts
+from fedge import facts, scores
 from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.job import Job
-from fedge.methods.base import Round
+from fedge.methods.base import Round, check_update
 from fedge.methods.exchange import Ask, Reply, Script
 from fedge.tensors.layout import BadPayload
 from fedge.tensors.model import Model
-from fedge.text import suggest
+from fedge_coordinator.rounds import stopping
 from fedge_coordinator.rounds.explosions import find_explosions, remember
+from fedge_coordinator.rounds.pooling import check_evaluation, pool_evaluations, pool_metrics
 
-_STATE_PREFIX = "state."
+STATE_PREFIX = "state."
+# A warm start's JSON blob in round 0: the earlier job's rounds, with their metrics.
+HISTORY = "history"
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Checkpoint:
     round: int
     # "model", "schema" in round 0, and the method's state.
     blobs: Mapping[str, Blob]
-    # JSON: "norms", the recently accepted ones, and "best", the round and value of the job's metric.
+    # JSON: "norms", the recently accepted ones, "best", the round and value of the job's metric, and stopping's.
     memo: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -49,10 +52,12 @@ class Commit:
     updates: Sequence[Reply] = ()
     evaluations: Sequence[Reply] = ()
     metrics: Mapping[str, float | None] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
 
 
 Step = Ask | Initialise | Commit
-Plan = Generator[Step, Any, None]
+# It returns why the job is complete.
+Plan = Generator[Step, Any, str]
 
 
 def plan_job(job: Job, last: Checkpoint | None, schema: Blob | None, new_file: Callable[[], Path]) -> Plan:
@@ -67,41 +72,33 @@ def plan_job(job: Job, last: Checkpoint | None, schema: Blob | None, new_file: C
         stored = yield Commit(Checkpoint(0, {"model": first_weights, "schema": schema}))
         last, schema = Checkpoint(0, stored), stored["schema"]
     layout = Model.of(last.blobs["model"]).layout
-    without_test_data: set[str] = set()
-    for number in range(last.round + 1, job.rounds + 1):
-        model, norms = Model(layout, last.blobs["model"]), last.memo.get("norms", [])
-        state = {
-            name.removeprefix(_STATE_PREFIX): b for name, b in last.blobs.items() if name.startswith(_STATE_PREFIX)
-        }
-        training = _training(job, number, model, schema, norms)
-        outcome = yield from job.method.run_round(Round(number, model, state, training, new_file))
-        evaluations: list[Reply] = []
-        is_due = job.evaluate.every and number % job.evaluate.every == 0
-        if number == job.rounds or (is_due and any(u.agent not in without_test_data for u in outcome.updates)):
-            replies = yield _evaluation(job, number, outcome.model, schema)
-            evaluations = [reply for reply in replies if reply.samples]
-            without_test_data.update(reply.agent for reply in replies if not reply.samples)
-        metrics = pool_metrics(outcome.updates, "train_") | pool_metrics(evaluations)
-        memo = {
-            "norms": remember(norms, outcome.updates),
-            "best": _best(job, last.memo.get("best"), number, metrics, bool(evaluations)),
-        }
-        blobs = {"model": outcome.model.blob, **{_STATE_PREFIX + name: b for name, b in outcome.state.items()}}
-        stored = yield Commit(Checkpoint(number, blobs, memo), outcome.updates, evaluations, metrics)
-        last = Checkpoint(number, stored, memo)
+    no_test_data: set[str] = set()
+    if HISTORY in last.blobs and (earlier := json.loads(last.blobs[HISTORY].read())):
+        last = replace(last, memo={"loss": earlier[-1]["metrics"].get(stopping.LOSS)})
+    while not (reason := stopping.ending(job, last.round, last.memo)):
+        commit = yield from _play_round(job, last, Model(layout, last.blobs["model"]), schema, new_file, no_test_data)
+        last = replace(commit.checkpoint, blobs=(yield commit))
+    return reason
 
 
-def pool_metrics(replies: Sequence[Reply], prefix: str = "") -> dict[str, float | None]:
-    """Means weighted by samples. One that is not finite becomes None, which JSON can hold."""
-    totals: dict[str, tuple[float, int]] = {}
-    for reply in replies:
-        for name, value in reply.metrics.items():
-            total, samples = totals.get(name, (0.0, 0))
-            totals[name] = total + value * reply.samples, samples + reply.samples
-    return {
-        prefix + name.removeprefix(prefix): total / samples if math.isfinite(total) else None
-        for name, (total, samples) in sorted(totals.items())
-    }
+def _play_round(
+    job: Job, last: Checkpoint, model: Model, schema: Blob, new_file: Callable[[], Path], no_test_data: set[str]
+) -> Script[Commit]:
+    number, norms, rules = last.round + 1, last.memo.get("norms", []), job.evaluate
+    state = {name.removeprefix(STATE_PREFIX): b for name, b in last.blobs.items() if name.startswith(STATE_PREFIX)}
+    training = _training(job, number, model, schema, norms)
+    outcome = yield from job.method.run_round(Round(number, model, state, training, new_file, job.seed))
+    trained, metrics = {update.agent for update in outcome.updates}, pool_metrics(outcome.updates, "train_")
+    memo = {**last.memo, "norms": remember(norms, outcome.updates), **stopping.judge_loss(rules, last.memo, metrics)}
+    is_last, evaluations = bool(stopping.ending(job, number, memo)), []
+    if is_last or (rules.every and number % rules.every == 0 and trained - no_test_data):
+        replies = yield _evaluation(job, number, outcome.model, schema, is_last)
+        evaluations = [reply for reply in replies if reply.samples]
+        no_test_data.update(reply.agent for reply in replies if not reply.samples and reply.agent in trained)
+    metrics |= pool_evaluations(evaluations) | {n: v if math.isfinite(v) else None for n, v in outcome.metrics.items()}
+    memo |= stopping.judge_metric(rules, memo, number, metrics, bool(evaluations))
+    blobs = {"model": outcome.model.blob, **{STATE_PREFIX + name: blob for name, blob in outcome.state.items()}}
+    return Commit(Checkpoint(number, blobs, memo), outcome.updates, evaluations, metrics, outcome.details)
 
 
 def _agree_on_schema() -> Script[Blob]:
@@ -133,31 +130,26 @@ def _check_description(reply: Reply) -> Reply:
 
 
 def _training(job: Job, number: int, model: Model, schema: Blob, norms: Sequence[float]) -> Ask:
-    def check(reply: Reply) -> Reply:
-        if not reply.samples:
-            raise FedgeError("it has zero training samples")
-        return replace(reply, norm=model.distance_to(reply.payload))
-
     return Ask(
         "train",
         number,
         {"model": model.blob, "schema": schema},
+        # Worked out here, because a job that was given more rounds has the same job.toml on its devices.
+        options={"lr_scale": job.train.lr_scale(number, job.rounds)} if job.train.is_scheduled else {},
         max_reply_bytes=model.blob.size,
-        check=check,
+        check=partial(check_update, model),
         screen=partial(find_explosions, recent=norms, max_ratio=job.agents.max_norm_ratio),
+        quorum=max(job.agents.min, job.method.fewest_agents),
     )
 
 
-def _evaluation(job: Job, number: int, model: Model, schema: Blob) -> Ask:
-    is_sampled = number < job.rounds and job.evaluate.agents == "cohort"
-    return Ask("evaluate", number, {"model": model.blob, "schema": schema}, sampled=is_sampled, quorum=1)
-
-
-def _best(job: Job, best: Any, number: int, metrics: Mapping[str, float | None], was_evaluated: bool) -> Any:
-    name = job.evaluate.metric
-    if name and was_evaluated and name not in metrics:
-        raise FedgeError(f"[evaluate] metric: the task reports no {name!r}; {suggest(name, metrics)}")
-    value = metrics.get(name or "")
-    if value is not None and (best is None or job.evaluate.is_better(value, best["value"])):
-        return {"round": number, "value": value}
-    return best
+def _evaluation(job: Job, number: int, model: Model, schema: Blob, is_last: bool) -> Ask:
+    return Ask(
+        "evaluate",
+        number,
+        {"model": model.blob, "schema": schema},
+        max_reply_bytes=scores.MAX_BYTES,
+        check=check_evaluation,
+        sampled=not is_last and job.evaluate.agents == "cohort",
+        quorum=1,
+    )

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedge_coordinator.rounds.plan import Commit, pool_metrics
+from fedge_coordinator.rounds.plan import Commit
+from fedge_coordinator.rounds.pooling import pool_metrics
 
 
 @dataclass
@@ -14,6 +15,8 @@ class Tally:
     bytes_up: int = 0
     bytes_down: int = 0
     rejected: dict[str, str] = field(default_factory=dict)
+    # Combining the replies, and saving the round before.
+    coordinator_seconds: float = 0.0
 
     def add_rejections(self, kind: str, reasons: Mapping[str, str]) -> None:
         for agent, reason in reasons.items():
@@ -40,5 +43,21 @@ class Tally:
             "metrics": commit.metrics,
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,
+            "time": self._split(commit, seconds),
             "sites": sites,
+            **({"method": commit.details} if commit.details else {}),
         }
+
+    def _split(self, commit: Commit, seconds: float) -> dict[str, float]:
+        """Where the time went. An exchange lasts as long as its slowest agent, and the parts sum to the whole."""
+        claimed = {
+            "coordinator": self.coordinator_seconds,
+            "training": max((update.seconds for update in commit.updates), default=0),
+            "evaluation": max((evaluation.seconds for evaluation in commit.evaluations), default=0),
+            "transfer_and_waiting": seconds,
+        }
+        parts = {}
+        for name, part in claimed.items():
+            parts[name] = round(max(0, min(part, seconds)), 4)
+            seconds -= parts[name]
+        return parts

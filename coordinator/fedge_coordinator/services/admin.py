@@ -18,7 +18,7 @@ from fedge.v1 import admin_pb2 as pb
 from fedge.v1.fleet_pb2 import Chunk
 from fedge_coordinator.services import views
 from fedge_coordinator.services.access import Context, Service, allow, read
-from fedge_coordinator.services.export import export_model
+from fedge_coordinator.services.export import export_model, warm_start
 from fedge_coordinator.store.jobs import StoredJob
 from fedge_coordinator.store.members import AGENT, PEOPLE
 
@@ -33,11 +33,10 @@ class AdminService(Service):
     async def SubmitJob(self, _: object, context: Context, caller: Subject) -> pb.Document:
         with tempfile.TemporaryDirectory(dir=self._coordinator.workshop.scratch) as folder:
             files = await _receive_files(context, Path(folder))
-            job = parse_job((await in_thread(bundle.read, files.get("bundle", Blob.of(b""))))["job.toml"])
+            contents = await in_thread(bundle.read, files.get("bundle", Blob.of(b"")))
+            job = await in_thread(parse_job(contents["job.toml"]).with_files, contents)
             if job.model.weights and job.model.weights.startswith("job:"):
-                earlier = job.model.weights.removeprefix("job:")
-                _, pieces = await export_model(self._coordinator, earlier, "safetensors", "", Path(folder))
-                files["weights"] = await in_thread(Blob.write, pieces, Path(folder, "weights"))
+                files |= await in_thread(warm_start, self._coordinator.jobs, job, Path(folder))
             if bool(job.model.weights) != ("weights" in files):
                 raise BadInput("[model] weights and the files that were sent do not agree")
             # Shielded, so that a caller who hangs up cannot leave a stored job with no runner.
@@ -57,7 +56,7 @@ class AdminService(Service):
     @allow("viewer")
     async def WatchJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> None:
         job_id, sent = request.job, dict[str, Any]()
-        while sent.get("state") not in ("completed", "failed", "aborted"):
+        while sent.get("state") not in views.ENDED:
             if sent:
                 await self._coordinator.scheduler.wait(job_id, _WATCH_SECONDS)
                 self._coordinator.registrar.check(caller)
@@ -76,8 +75,8 @@ class AdminService(Service):
         return await self._order("pause", request.job, caller)
 
     @allow("operator")
-    async def ResumeJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
-        return await self._order("resume", request.job, caller)
+    async def ResumeJob(self, request: pb.ResumeRequest, context: Context, caller: Subject) -> pb.Document:
+        return await self._order("resume", request.job, caller, request.rounds)
 
     @allow("operator")
     async def AbortJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
@@ -148,8 +147,8 @@ class AdminService(Service):
             coordinator.fleet.revoke(request.name)
             await coordinator.scheduler.drop_updates_of(request.name)
 
-    async def _order(self, verb: str, job: str, caller: Subject) -> pb.Document:
-        stored = await asyncio.shield(self._coordinator.scheduler.order(verb, job, caller.name))
+    async def _order(self, verb: str, job: str, caller: Subject, rounds: int = 0) -> pb.Document:
+        stored = await asyncio.shield(self._coordinator.scheduler.order(verb, job, caller.name, rounds))
         return _document(await self._view(stored))
 
     def _live(self, stored: StoredJob) -> tuple[str, str] | None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,12 @@ from fedge import __version__
 from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import BadInput, FedgeError
+from fedge.job import Job
 from fedge.tensors.layout import as_state_dict
 from fedge.text import listing
 from fedge.worker.messages import Request
 from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.rounds.plan import HISTORY, STATE_PREFIX
 from fedge_coordinator.store.jobs import JobStore, StoredJob
 
 FORMATS = ("onnx", "safetensors")
@@ -38,17 +40,38 @@ async def export_model(
     return about | report.metrics, (await in_thread(Blob.from_file, path)).chunks()
 
 
-def _pin_round(store: JobStore, stored: StoredJob, which: str, folder: Path) -> tuple[dict[str, Any], dict[str, Blob]]:
-    """A running job may collect the model at any moment, so it is linked into `folder`."""
+def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
+    """What `weights = "job:NAME"` brings: that job's default export, its history, and its server optimiser's state."""
+    source = store.find(str(job.model.weights).removeprefix("job:"))
+    is_same = json.loads(source.settings).get("method", {}).get("name", "fedavg") == job.method.name
+    state = [STATE_PREFIX + name for name in job.method.inherited if is_same and not job.model.fresh]
+    record, blobs = _pin_round(store, source, "", folder, state)
+    rounds = store.records(source.id, 0, record["round"])
+    history = store.earlier_rounds(source.id) + [
+        {"job": source.id, "round": each["round"], "metrics": each["metrics"]} for each in rounds
+    ]
+    return {
+        "weights": Blob.write(as_state_dict(blobs["model"], {}), folder / "weights"),
+        HISTORY: Blob.of(json.dumps(history).encode()),
+        **{name: blobs[name] for name in state if name in blobs},
+    }
+
+
+def _pin_round(
+    store: JobStore, stored: StoredJob, which: str, folder: Path, state: Sequence[str] = ()
+) -> tuple[dict[str, Any], dict[str, Blob]]:
+    """A running job may collect the round at any moment, so its model and `state` are linked into `folder`."""
     number = _choose_round(store, stored, which)
-    first, model = store.blobs(stored.id, 0), store.blobs(stored.id, number).get("model")
-    if model is None:
+    first, chosen = store.blobs(stored.id, 0), store.blobs(stored.id, number)
+    if "model" not in chosen:
         kept = listing(map(str, reversed(store.kept_rounds(stored.id))), 25)
         raise BadInput(f"the model of round {number} is not kept; these rounds are: {kept}")
-    if isinstance(model.source, Path):
-        os.link(model.source, folder / "model")
-        model = Blob(model.digest, model.size, folder / "model")
-    blobs = {"bundle": first["bundle"], "schema": first["schema"], "model": model}
+    blobs = {"bundle": first["bundle"], "schema": first["schema"]}
+    for name in chosen.keys() & {"model", *state}:
+        blobs[name] = blob = chosen[name]
+        if isinstance(blob.source, Path):
+            os.link(blob.source, folder / name)
+            blobs[name] = Blob(blob.digest, blob.size, folder / name)
     return store.records(stored.id, number - 1, number)[0], blobs
 
 

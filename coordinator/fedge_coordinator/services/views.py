@@ -5,10 +5,12 @@ from typing import Any
 
 from fedge.text import timestamp
 from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.rounds.summary import summarise
 from fedge_coordinator.store.jobs import StoredJob
 from fedge_coordinator.store.members import AGENT, Member
 
 View = dict[str, Any]
+ENDED = ("completed", "failed", "aborted")
 
 
 def job_summary(coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None) -> View:
@@ -23,6 +25,8 @@ def job_summary(coordinator: Coordinator, stored: StoredJob, live: tuple[str, st
         "round": last[0].round if last else 0,
         "total_rounds": settings["rounds"],
         "best": last[0].memo.get("best") if last else None,
+        "metric": settings.get("evaluate", {}).get("metric"),
+        "method": settings.get("method", {}).get("name", "fedavg"),
         "dataset": settings["dataset"],
         "hash": stored.hash,
         "submitted": timestamp(stored.submitted),
@@ -31,8 +35,13 @@ def job_summary(coordinator: Coordinator, stored: StoredJob, live: tuple[str, st
 
 
 def job(coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None, after: int = 0) -> View:
-    summary = job_summary(coordinator, stored, live)
-    return {**summary, "rounds": coordinator.jobs.records(stored.id, after, summary["round"])}
+    """With the rounds after `after`. A watcher, who has the others, is sent the summary only at the end."""
+    view, store = job_summary(coordinator, stored, live), coordinator.jobs
+    view["rounds"] = store.records(stored.id, after, view["round"])
+    if not after or view["state"] in ENDED:
+        records = store.records(stored.id, 0, after) + view["rounds"]
+        view["summary"] = summarise(records, store.earlier_rounds(stored.id))
+    return view
 
 
 def models(coordinator: Coordinator) -> list[View]:

@@ -15,8 +15,10 @@ from fedge.blob import INLINE_BYTES, Blob
 from fedge.errors import BadInput
 from fedge.files import make_folder, sync, write_durably
 from fedge.job import Job
+from fedge.settings import validate
 from fedge.text import suggest
-from fedge_coordinator.rounds.plan import Checkpoint
+from fedge_coordinator.rounds.plan import HISTORY, Checkpoint
+from fedge_coordinator.rounds.stopping import with_fresh_patience
 from fedge_coordinator.store.database import Database, write_audit
 from fedge_coordinator.store.tables import blobs, jobs, logs, rounds
 
@@ -47,7 +49,7 @@ class StoredJob:
     submitted_by: str
 
     def job(self) -> Job:
-        return Job.model_validate(json.loads(self.settings))
+        return validate(Job, json.loads(self.settings), f"job {self.id}")
 
 
 class JobStore:
@@ -55,7 +57,7 @@ class JobStore:
         self._database, self._folder = database, state_dir / "blobs"
 
     def add(self, job: Job, files: Mapping[str, Blob], who: str) -> StoredJob:
-        """`files` are its "bundle" and any first "weights". They are kept with round 0."""
+        """`files` are its "bundle" and what a warm start brings. They are kept with round 0."""
         job_id = secrets.token_hex(4)
         _, rows = self._save_files(job_id, 0, files)
         row = {"id": job_id, "name": job.name, "settings": job.model_dump_json(exclude_unset=True, by_alias=True)}
@@ -83,6 +85,21 @@ class JobStore:
             connection.execute(update(jobs).where(jobs.c.id == job_id).values(state=state, reason=reason))
             if action:
                 write_audit(connection, who, action, job_id)
+
+    def resume_until(self, stored: StoredJob, total: int, who: str) -> None:
+        """Set a job that is not running to go on until round `total`, even if it stopped early."""
+        last = self.last_commit(stored.id)
+        done, memo = (last[0].round, last[0].memo) if last else (0, {})
+        if total <= done:
+            raise BadInput(f"--rounds is the new total, and job {stored.id} has done {done} already")
+        settings = json.dumps(json.loads(stored.settings) | {"rounds": total})
+        replace(stored, settings=settings).job()
+        newest = update(rounds).where(rounds.c.job == stored.id, rounds.c.round == done)
+        with self._database.transaction() as connection:
+            connection.execute(newest.values(memo=json.dumps(with_fresh_patience(memo))))
+            changes = {"settings": settings, "state": "running", "reason": ""}
+            connection.execute(update(jobs).where(jobs.c.id == stored.id).values(changes))
+            write_audit(connection, who, "job resume", stored.id, f"until round {total}")
 
     def commit(self, job_id: str, job: Job, checkpoint: Checkpoint, record: Mapping[str, Any]) -> dict[str, Blob]:
         """Also collects old rounds' blobs. The primary key refuses a second commit of one round."""
@@ -118,6 +135,11 @@ class JobStore:
     def records(self, job_id: str, after: int = 0, through: int = 2**31 - 1) -> list[dict[str, Any]]:
         chosen = select(rounds.c.record).where(rounds.c.job == job_id, rounds.c.round.between(after + 1, through))
         return [json.loads(row.record) for row in self._database.rows(chosen.order_by(rounds.c.round))]
+
+    def earlier_rounds(self, job_id: str) -> list[dict[str, Any]]:
+        """Those of the jobs that this one was warm-started from, oldest first."""
+        history = self.blobs(job_id, 0).get(HISTORY)
+        return list(json.loads(history.read())) if history else []
 
     def add_logs(self, lines: Sequence[Mapping[str, Any]]) -> None:
         with self._database.transaction() as connection:

@@ -2,13 +2,24 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from fedge.blob import Blob
+from fedge.errors import FedgeError
 from fedge.methods.exchange import Ask, Reply, Script
 from fedge.settings import Settings
 from fedge.tensors.model import Model
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedge.job import Job
+    from fedge.training.local import LocalRound
+
+# Given a shared parameter's name and its value now, the term to add to its gradient.
+Correction = Callable[[str, "Tensor"], "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -21,20 +32,61 @@ class Round:
     training: Ask
     # A new path for a blob that the method writes.
     new_file: Callable[[], Path]
+    seed: int = 0
 
 
 @dataclass(frozen=True)
 class Outcome:
     model: Model
+    # Every accepted reply, used or not: the state that an agent keeps advances with each.
     updates: list[Reply]
     # Committed with the model, so that a restarted coordinator goes on exactly where it was.
     state: Mapping[str, Blob] = field(default_factory=dict)
+    # Shown among the round's metrics.
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    # JSON, shown as the round's "method".
+    details: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Method(Settings):
     """An algorithm. Its fields are its keys under `[method]`."""
 
     name: str
+    # The parts of its state that a warm start from a job with the same method takes over.
+    inherited: ClassVar[tuple[str, ...]] = ()
+    # Patterns added to `[model] private`.
+    private: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def fewest_agents(self) -> int:
+        """The quorum is raised to this."""
+        return 1
+
+    @property
+    def files(self) -> list[str]:
+        """The files of the job's folder that it reads at submit."""
+        return []
+
+    def with_files(self, files: Mapping[str, bytes]) -> Self:
+        return self
+
+    def check_job(self, job: "Job") -> None:
+        """Raise ValueError, with the reason, if the job's other settings cannot work with this method."""
 
     @abstractmethod
-    def run_round(self, this: Round) -> Script[Outcome]: ...
+    def run_round(self, this: Round) -> Script[Outcome]:
+        """The coordinator's half."""
+
+    def before_training(self, local: "LocalRound") -> Correction | None:
+        """The device's half: a change to every step of the task's optimiser."""
+        return None
+
+    def after_training(self, local: "LocalRound") -> dict[str, float]:
+        """Numbers to add to the reply's metrics."""
+        return {}
+
+
+def check_update(start: Model, reply: Reply) -> Reply:
+    if not reply.samples:
+        raise FedgeError("it has zero training samples")
+    return replace(reply, norm=start.distance_to(reply.payload))

@@ -1,17 +1,57 @@
-"""FedAvg (McMahan et al., 2017): the mean of the agents' weights, weighted by their samples."""
+"""FedAvg (McMahan et al., 2017), and the shape of a round that most other methods share with it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from fedge.methods.base import Method, Outcome, Round
-from fedge.methods.exchange import Script
+from fedge.methods.exchange import Reply, Script
+from fedge.settings import AnyCase
+from fedge.tensors.layout import Array, Slice
 from fedge.tensors.reduce import weighted_mean
 
+Reducer = Callable[[Slice], Array]
 
-class FedAvg(Method):
+
+class Aggregation(Method):
+    """One exchange a round: the cohort trains, its updates are reduced, and the result is applied."""
+
     def run_round(self, this: Round) -> Script[Outcome]:
         updates = yield this.training
-        samples = sum(update.samples for update in updates)
-        shares = [update.samples / samples for update in updates]
-        payloads = [update.payload for update in updates]
-        model = this.model.rewrite(
-            lambda piece: weighted_mean(piece, this.model.blob, payloads, shares), this.new_file()
-        )
-        return Outcome(model, updates)
+        return self.apply(this, updates, self.reducer(this, updates))
+
+    @abstractmethod
+    def reducer(self, this: Round, updates: list[Reply]) -> Reducer:
+        """How one slice of the agents' weights becomes one slice of combined weights."""
+
+    def apply(self, this: Round, updates: list[Reply], combined: Reducer) -> Outcome:
+        return Outcome(this.model.rewrite(combined, this.new_file()), updates)
+
+
+class FedAvg(Aggregation):
+    weighting: Annotated[Literal["samples", "equal"], AnyCase] = "samples"
+    max_share: float = Field(1, ge=1e-6, le=1)
+
+    @property
+    def fewest_agents(self) -> int:
+        return math.ceil(1 / self.max_share - 1e-9)
+
+    def reducer(self, this: Round, updates: list[Reply]) -> Reducer:
+        payloads, shares = [update.payload for update in updates], self.shares(updates)
+        return lambda piece: weighted_mean(piece, this.model.blob, payloads, shares)
+
+    def weight(self, update: Reply) -> int:
+        return update.samples if self.weighting == "samples" else 1
+
+    def shares(self, updates: Sequence[Reply]) -> list[float]:
+        """They sum to one. What the cap takes from the largest goes to the others, in proportion."""
+        weights = [self.weight(update) for update in updates]
+        cap, share_left, weight_left = max(self.max_share, 1 / len(weights)), 1.0, sum(weights)
+        for weight in sorted(weights, reverse=True)[:-1]:
+            if weight * share_left <= cap * weight_left:
+                break
+            share_left, weight_left = share_left - cap, weight_left - weight
+        return [min(cap, weight * share_left / weight_left) for weight in weights]

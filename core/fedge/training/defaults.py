@@ -1,4 +1,4 @@
-"""The default loss, metrics and optimiser."""
+"""The default loss and optimiser."""
 
 from typing import Any
 
@@ -8,8 +8,6 @@ from torch.nn import functional
 
 from fedge.errors import FedgeError
 from fedge.job import Train
-
-_IGNORED_LABEL = -100
 
 
 def loss(output: Any, target: Any) -> Tensor:
@@ -27,29 +25,12 @@ def loss(output: Any, target: Any) -> Tensor:
         binary = target.reshape(output.shape).to(output.dtype)
         # A third class cannot be told from one score. NaN makes that loud without a wait for the device.
         return functional.binary_cross_entropy_with_logits(output, binary.where(binary == binary**2, torch.nan))
-    return functional.cross_entropy(*_scores_and_labels(output, target))
-
-
-def scores(output: Any, target: Any) -> dict[str, Tensor]:
-    """A batch's mean metrics, where output and target have a form that gives them a meaning."""
-    if not isinstance(output, Tensor) or not isinstance(target, Tensor):
-        return {}
-    if output.numel() == target.numel():
-        output = output.reshape(target.shape)
-        if target.is_floating_point():
-            return {"mae": (output.float() - target).abs().mean()}
-        return {"accuracy": ((output > 0) == (target > 0)).float().mean()}
-    if target.is_floating_point() or output.ndim < 2:
-        return {}
-    class_scores, labels = _scores_and_labels(output, target)
-    if class_scores.shape[:1] + class_scores.shape[2:] != labels.shape:
-        return {}
-    return {"accuracy": (class_scores.argmax(1) == labels).sum() / (labels != _IGNORED_LABEL).sum().clamp(min=1)}
+    return functional.cross_entropy(*scores_and_labels(output, target))
 
 
 def optimizer(model: nn.Module, settings: Train) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    lr = settings.lr if settings.lr is not None else 0.01 if settings.optimizer == "sgd" else 0.001
+    lr = settings.lr if settings.lr is not None else 0.01 if settings.optimizer.endswith("sgd") else 0.001
     options: dict[str, Any] = {"lr": lr, "weight_decay": settings.weight_decay}
     if settings.optimizer == "rmsprop":
         return torch.optim.RMSprop(parameters, momentum=settings.momentum, **options)
@@ -58,10 +39,16 @@ def optimizer(model: nn.Module, settings: Train) -> torch.optim.Optimizer:
     options["fused"] = not is_sparse and all(p.dtype == torch.float32 and p.is_contiguous() for p in parameters)
     if settings.optimizer == "sgd":
         return torch.optim.SGD(parameters, momentum=settings.momentum, **options)
+    if settings.optimizer == "damped_sgd":
+        # m = momentum * m + (1 - momentum) * g from m = 0. Left alone, torch would start from m = g.
+        damped = torch.optim.SGD(parameters, momentum=settings.momentum, dampening=settings.momentum, **options)
+        for parameter in parameters if settings.momentum else ():
+            damped.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return damped
     return (torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW)(parameters, **options)
 
 
-def _scores_and_labels(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def scores_and_labels(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Classes lie on the last axis of (batch, classes) and (batch, time, classes), and on axis 1 of images."""
     if output.ndim <= 3 and output.numel() == target.numel() * output.shape[-1]:
         return output.reshape(-1, output.shape[-1]), target.reshape(-1).long()

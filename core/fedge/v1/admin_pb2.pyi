@@ -21,6 +21,14 @@ class JobRequest(_message.Message):
     job: str
     def __init__(self, job: _Optional[str] = ...) -> None: ...
 
+class ResumeRequest(_message.Message):
+    __slots__ = ("job", "rounds")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    rounds: int
+    def __init__(self, job: _Optional[str] = ..., rounds: _Optional[int] = ...) -> None: ...
+
 class SubmitPiece(_message.Message):
     __slots__ = ("bundle", "weights")
     BUNDLE_FIELD_NUMBER: _ClassVar[int]

@@ -68,7 +68,7 @@ class AdminServiceStub(object):
                 _registered_method=True)
         self.ResumeJob = channel.unary_unary(
                 '/fedge.v1.AdminService/ResumeJob',
-                request_serializer=fedge_dot_v1_dot_admin__pb2.JobRequest.SerializeToString,
+                request_serializer=fedge_dot_v1_dot_admin__pb2.ResumeRequest.SerializeToString,
                 response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
                 _registered_method=True)
         self.AbortJob = channel.unary_unary(
@@ -171,7 +171,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ResumeJob(self, request, context):
-        """Operator. A paused or failed job goes on from its last committed round.
+        """Operator. A paused or failed job goes on from its last committed round; with `rounds`, so does a completed one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -282,7 +282,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
             ),
             'ResumeJob': grpc.unary_unary_rpc_method_handler(
                     servicer.ResumeJob,
-                    request_deserializer=fedge_dot_v1_dot_admin__pb2.JobRequest.FromString,
+                    request_deserializer=fedge_dot_v1_dot_admin__pb2.ResumeRequest.FromString,
                     response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
             ),
             'AbortJob': grpc.unary_unary_rpc_method_handler(
@@ -525,7 +525,7 @@ class AdminService(object):
             request,
             target,
             '/fedge.v1.AdminService/ResumeJob',
-            fedge_dot_v1_dot_admin__pb2.JobRequest.SerializeToString,
+            fedge_dot_v1_dot_admin__pb2.ResumeRequest.SerializeToString,
             fedge_dot_v1_dot_admin__pb2.Document.FromString,
             options,
             channel_credentials,

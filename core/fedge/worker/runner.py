@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from fedge import facts
+from fedge import facts, scores
 from fedge.errors import FedgeError
 from fedge.job import Job, parse_job
 from fedge.seeds import derive_seed
@@ -23,6 +23,7 @@ from fedge.task import Task
 from fedge.tasks import BUILT_IN
 from fedge.tensors.layout import Layout, TensorSpec
 from fedge.training.examples import describe_input
+from fedge.training.local import LocalRound
 from fedge.worker.messages import MAX_METRIC_NAME, MAX_METRICS, Fault, Report, Request, Setup, WorkFailed
 from fedge.worker.site import Site
 from fedge.worker.weights import Weights
@@ -73,7 +74,7 @@ class TaskRunner:
             self.site.loaded_under = self._task.schema
         local = facts.decode(self._local_facts)
         # Only private tensors may be sized by a site's own facts.
-        if self._job.model.private and local != self._task.local:
+        if self._job.private and local != self._task.local:
             vars(self).pop("_model", None)
         self._task.local = local
 
@@ -102,27 +103,34 @@ class TaskRunner:
         data = self._data("train")
         if not (samples := _length(data)):
             raise FedgeError("it has zero training samples")
-        layout = self._load(inputs)
+        layout, kept = self._load(inputs)
         self._model.train()
         self._seed("train", request.round, self._agent)
-        metrics = _checked(self._task.train(self._model, data), "train")
+        local = LocalRound(self._job, self._model, layout, inputs, kept, request.options.get("lr_scale", 1))
+        with local.steering(self._task):
+            metrics = _checked(self._task.train(self._model, data), "train")
+        metrics |= self._job.method.after_training(local)
         # Gradients would take as much memory again between rounds, and leak into the next one.
         self._model.zero_grad()
         weights = self._weights()
         layout.check_matches(self._layout(weights))
         weights.write(layout, outputs["result"])
-        if weights.private:
-            outputs["kept"].write(safetensors.torch.save(_snapshot(weights.private)))
+        if to_keep := weights.private | local.to_keep():
+            outputs["kept"].write(safetensors.torch.save(_snapshot(to_keep)))
         return Report(samples, metrics)
 
     def _evaluate(self, request: Request, inputs: Files, outputs: Files) -> Report:
         data = self._data("test")
-        if not (samples := _length(data)):
+        # Private tensors that were never trained would only blur the fleet's scores.
+        if not (samples := _length(data)) or (self._job.private and "kept" not in inputs):
             return Report()
         self._load(inputs)
         self._model.eval()
         self._seed("evaluate", request.round, self._agent)
-        return Report(samples, _checked(self._task.evaluate(self._model, data), "evaluate"))
+        self._task._statistics = None
+        metrics = _checked(self._task.evaluate(self._model, data), "evaluate")
+        outputs["result"].write(scores.encode(self._task._statistics))
+        return Report(samples, metrics)
 
     def _export(self, request: Request, inputs: Files, outputs: Files) -> Report:
         from fedge.worker.onnx_export import export_onnx
@@ -133,7 +141,7 @@ class TaskRunner:
         outputs["result"].write(graph)
         return Report(metrics={"largest_difference": error})
 
-    def _load(self, inputs: Files) -> Layout:
+    def _load(self, inputs: Files) -> tuple[Layout, dict[str, Tensor]]:
         weights = self._weights()
         layout = self._layout(weights)
         weights.read(layout, inputs["model"])
@@ -142,10 +150,10 @@ class TaskRunner:
             # A device whose classes changed starts its private tensors again.
             is_usable = name in kept and kept[name].shape == tensor.shape
             tensor.detach().copy_(kept[name] if is_usable else self._untrained[name])
-        return layout
+        return layout, kept
 
     def _weights(self) -> Weights:
-        return Weights(self._model, self._job.model.private)
+        return Weights(self._model, self._job.private)
 
     def _layout(self, weights: Weights) -> Layout:
         specs = weights.specs()
@@ -205,7 +213,7 @@ class TaskRunner:
         model = self._task.model()
         if not isinstance(model, nn.Module):
             raise FedgeError(f"Task.model returned {type(model).__name__}, not a torch.nn.Module")
-        self._untrained = _snapshot(Weights(model, self._job.model.private).private)
+        self._untrained = _snapshot(Weights(model, self._job.private).private)
         return model.to(self._task.device)
 
 

@@ -1,6 +1,6 @@
 """Moves a torch model's tensors to and from payload files, with no copy in between on the CPU."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, BinaryIO
 
@@ -33,16 +33,13 @@ class Weights:
                 raise FedgeError(f"{name} is {tensor.dtype} ({tensor.layout}), which fedge cannot average")
             memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if tensor.numel() else name
             names_by_memory.setdefault(memory, []).append(name)
+        private_names = {name for pattern in private_patterns for name in _private_names(model, tensors, pattern)}
         for first, *others in names_by_memory.values():
-            if private_patterns and any(matches(name, private_patterns) for name in (first, *others)):
+            if private_names.intersection((first, *others)):
                 self.private[first] = tensors[first]
             else:
                 self.shared[first] = tensors[first]
                 self.ties.update(dict.fromkeys(others, first))
-        # A pattern with a typo would send the very tensors that it was meant to keep.
-        for pattern in private_patterns:
-            if not any(matches(name, [pattern]) for name in tensors):
-                raise FedgeError(f"[model] private: {pattern!r} matches no tensor; there are {listing(tensors, 12)}")
 
     def specs(self) -> list[TensorSpec]:
         return [
@@ -93,6 +90,23 @@ class Weights:
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) or name.startswith(pattern + ".") for pattern in patterns)
+
+
+def _private_names(model: nn.Module, names: Collection[str], pattern: str) -> list[str]:
+    """`pattern` matches tensors by name or, as "type:GLOB", the layers of a class."""
+    if pattern.startswith("type:"):
+        layers = {
+            name
+            for name, layer in model.named_modules(remove_duplicate=False)
+            if any(fnmatchcase(kind.__name__, pattern.removeprefix("type:")) for kind in type(layer).__mro__)
+        }
+        found = [name for name in names if "" in layers or any(name.startswith(layer + ".") for layer in layers)]
+    else:
+        found = [name for name in names if matches(name, [pattern])]
+    # A pattern with a typo would send the very tensors that it was meant to keep.
+    if not found:
+        raise FedgeError(f"the private pattern {pattern!r} matches no tensor; there are {listing(names, 12)}")
+    return found
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
