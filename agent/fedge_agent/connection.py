@@ -18,7 +18,7 @@ from fedge.v1.fleet_pb2_grpc import FleetServiceStub
 
 _WELCOME_SECONDS = 30
 # How gRPC reports a call that has ended. CancelledError is its word for a channel closed on this side.
-_CALL_ENDED = (grpc.aio.BaseError, asyncio.InvalidStateError, ConnectionError, asyncio.CancelledError)
+_CALL_ENDED = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, ConnectionError, asyncio.CancelledError)
 
 # Told of each chunk: its direction, its length, and how much of the transfer is then done.
 OnBytes = Callable[[str, int, float], None]

@@ -88,7 +88,8 @@ class Client:
 
     @contextmanager
     def _connected(self) -> Iterator[AdminServiceStub]:
-        self._stub = self._stub or self._connect()
+        if not self._stub or time.time() > self.identity.subject.renew_at:
+            self._stub = self._connect()
         try:
             yield self._stub
         except grpc.RpcError as error:

@@ -5,11 +5,11 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from support.commands import eventually, run
 from torch.utils.data import Dataset, TensorDataset
 
 import fedge
 from fedge.job import Train
+from support.commands import eventually, run
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
