@@ -17,9 +17,19 @@ name = "bench"
 task = "add_one:AddOne"
 dataset = "none"
 rounds = {rounds}
-agents.min = {clients}
 params.total = {params}
+
+[agents]
+{agents}
 """
+
+
+def write_job(folder: Path, params: int, rounds: int, agents: str) -> Path:
+    folder.mkdir()
+    (folder / "job.toml").write_text(JOB.format(rounds=rounds, agents=agents, params=params))
+    for name in ("add_one.py", "shapes.py"):
+        (folder / name).write_bytes((HERE / name).read_bytes())
+    return folder
 
 
 def main() -> None:
@@ -33,11 +43,8 @@ def main() -> None:
         server = lab.spawn("coordinator", coordinator, "run", "--state-dir", "coordinator")
         lab.wait_for(lambda: port_open(7443), "the coordinator")
         token = lab.run("token", *admin, "token", "create", "--uses", case.clients).split()[-1]
-        job, agents = lab.folder / "job", []
-        job.mkdir()
-        (job / "job.toml").write_text(JOB.format(rounds=case.rounds, clients=case.clients, params=case.params))
-        for name in ("add_one.py", "shapes.py"):
-            (job / name).write_bytes((HERE / name).read_bytes())
+        write_job(lab.folder / "job", case.params, case.rounds, f"min = {case.clients}")
+        agents = []
         for index in range(case.clients):
             name = f"agent{index}"
             lab.run(f"join{index}", agent, "join", token, "--state-dir", name, "--name", name, "--dataset", "none=job")

@@ -77,9 +77,7 @@ class Uplink:
                 await self._hang_up()
                 failures = 0 if self.problem == "" and time.monotonic() - started > _STEADY_SECONDS else failures + 1
                 longest = await self._explain(address, lost, failures)
-                # Jitter, so that a fleet that lost its coordinator together does not return together.
-                pause = random.uniform(0.2, 1) * min(longest, 0.5 * 2 ** min(failures // len(addresses), 10))
-                await _first_of(self._redial, timeout=pause)
+                await _first_of(self._redial, timeout=back_off(failures // len(addresses), longest))
         finally:
             await self._hang_up()
 
@@ -172,6 +170,11 @@ class Uplink:
             self._epoch = self.identity.subject.issued - _since_boot()
         self.redial()
         return True
+
+
+def back_off(failures: int, longest: float = _UNREACHABLE_SECONDS) -> float:
+    """With jitter, so that a fleet that lost its coordinator together does not return together."""
+    return random.uniform(0.2, 1) * min(longest, 0.5 * 2.0 ** min(failures, 10))
 
 
 def _since_boot() -> float:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import signal
 import tomllib
 
@@ -23,8 +24,8 @@ class Fleet(LoopbackFleet):
         for process in self.processes.values():
             process.send_signal(signal.SIGCONT)
         super().__exit__(*error)
-        # pytest shows this if the test failed.
-        for name in self.processes:
+        # pytest shows this if the test failed. A script shows it always, so only then.
+        for name in self.processes if error[0] or "PYTEST_CURRENT_TEST" in os.environ else ():
             print(f"--- {name}\n{self.log(name)[-3000:]}")
         for name in self.processes:
             assert "/fedge_agent/" not in self.log(name) and "/fedge_coordinator/" not in self.log(name), (
