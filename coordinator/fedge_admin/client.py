@@ -100,6 +100,8 @@ class Client:
             raise kind(error.details()) from None
 
     def _connect(self) -> AdminServiceStub:
+        # Another command may have renewed it since this one began.
+        self.identity = Identity.load(self._profile)
         self._renew_if_due()
         for address in self.identity.addresses:
             channel = grpc.secure_channel(address, credentials(self.identity), client_options(address))

@@ -1,5 +1,6 @@
 """Federated learning for real fleets of edge devices."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,4 +16,6 @@ def __getattr__(name: str) -> Any:
         from fedge.task import Task
 
         return Task
+    if name in ("reid", "streams"):
+        return importlib.import_module(f"fedge.{name}")
     raise AttributeError(f"module 'fedge' has no attribute {name!r}")
