@@ -1,34 +1,78 @@
-"""`fedge demo`: the whole main job on loopback, with real daemons, certificates and sandboxes."""
+"""`fedge demo`: a whole job on loopback, with real daemons, certificates and sandboxes."""
 
 import os
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedge.errors import FedgeError
+import numpy as np
+
+from fedge.errors import BadInput, FedgeError
+from fedge.text import suggest
 from fedge_admin import job_view, starter
 from fedge_admin.job_files import read_job
 from fedge_admin.loopback import COORDINATOR, LoopbackFleet
 from fedge_admin.output import note
 
-AGENTS = ("pi-1", "pi-2", "pi-3")
-_GOOD_ACCURACY = 0.95
+_GOOD_ACCURACY, _GOOD_EXCESS_LOSS = 0.95, 0.05
+
+Predict = Callable[[Any], Any]
 
 
-def run_demo(out: Path) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Demo:
+    """It runs the template of the same name."""
+
+    agents: int
+    each_has: str
+    # Scores the exported model on the agents' data. It returns figures and a "verdict", or raises if they are poor.
+    judge: Callable[[Predict, list[Path]], dict[str, Any]]
+
+
+def _held_out_accuracy(predict: Predict, folders: list[Path]) -> dict[str, Any]:
+    tests = [np.load(folder / "test.npz") for folder in folders]
+    accuracy = float(np.concatenate([predict(test["pixels"]).argmax(1) == test["labels"] for test in tests]).mean())
+    if accuracy < _GOOD_ACCURACY:
+        raise FedgeError(f"the exported model scores only {accuracy:.1%} on the held-out digits")
+    return {"accuracy": accuracy, "verdict": f"scores {accuracy:.1%} on held-out digits"}
+
+
+def _against_least_squares(predict: Predict, folders: list[Path]) -> dict[str, Any]:
+    parts = [np.load(folder / "rows.npz") for folder in folders]
+    features, target = (np.concatenate([part[name] for part in parts]) for name in ("features", "progression"))
+    loss = float(np.mean((predict(features)[:, 0] - target) ** 2))
+    best = float(np.linalg.lstsq(np.c_[features, np.ones(len(target))], target, rcond=None)[1][0] / len(target))
+    verdict = f"has a loss of {loss:.4f}, {loss / best - 1:.1%} above least squares on the pooled rows"
+    if loss > best * (1 + _GOOD_EXCESS_LOSS):
+        raise FedgeError(f"the exported model {verdict}")
+    return {"loss": loss, "least_squares_loss": best, "verdict": verdict}
+
+
+DEMOS = {
+    "digits": Demo(3, "its own third of the digits", _held_out_accuracy),
+    "gossip": Demo(5, "one age group of the diabetes patients", _against_least_squares),
+}
+
+
+def run_demo(name: str, out: Path) -> dict[str, Any]:
+    if name not in DEMOS:
+        raise BadInput(f"there is no demo {name!r}; {suggest(name, DEMOS)}")
+    demo, files = DEMOS[name], read_job(starter.TEMPLATES / name)
+    agents = [f"pi-{number}" for number in range(1, demo.agents + 1)]
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="fedge-demo-") as name, LoopbackFleet(Path(name)) as fleet:
+    with tempfile.TemporaryDirectory(prefix="fedge-demo-") as scratch, LoopbackFleet(Path(scratch)) as fleet:
         note(f"Starting a coordinator on 127.0.0.1:{fleet.port}")
         fleet.start(COORDINATOR)
-        data = [fleet.folder / "data" / agent for agent in AGENTS]
-        note(f"Enrolling {', '.join(AGENTS)}, each with its own third of the digits")
-        for agent, folder in zip(AGENTS, data, strict=True):
-            fleet.enrol(agent, {"digits": folder}, share_logs=True)
+        data = [fleet.folder / "data" / agent for agent in agents]
+        note(f"Enrolling {', '.join(agents)}, each with {demo.each_has}")
+        for agent, folder in zip(agents, data, strict=True):
+            fleet.enrol(agent, {files.job.dataset: folder}, share_logs=True)
             fleet.start(agent)
-        starter.write_digits(data)
-        fleet.wait_until_online(*AGENTS)
-        submitted = fleet.client.submit(read_job(starter.TEMPLATES / "digits").bundle, None)
-        job = job_view.follow(fleet.client.watch(submitted["id"]))
+        starter.SAMPLE_DATA[name](data)
+        fleet.wait_until_online(*agents)
+        job = job_view.follow(fleet.client.watch(fleet.client.submit(files.bundle, None)["id"]))
         for line in fleet.client.call("ReadLogs", job=job["id"]):
             if line["source"] != COORDINATOR:
                 note(f"{line['source']}: {line['text']}")
@@ -36,18 +80,12 @@ def run_demo(out: Path) -> dict[str, Any]:
             raise FedgeError(job_view.headline(job))
         note("Exporting to ONNX, and checking it against PyTorch")
         exported = fleet.client.export(job["id"], "onnx", "last", out / "model.onnx")
-        accuracy = _held_out_accuracy(out / "model.onnx", data)
-    if accuracy < _GOOD_ACCURACY:
-        raise FedgeError(f"the exported model scores only {accuracy:.1%} on the held-out digits")
-    return {**job, "model": exported["file"], "accuracy": accuracy}
+        return {**job, "model": exported["file"], **demo.judge(_predictor(out / "model.onnx"), data)}
 
 
-def _held_out_accuracy(model: Path, folders: list[Path]) -> float:
+def _predictor(model: Path) -> Predict:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import numpy as np
     import onnxruntime
 
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    tests = [np.load(folder / "test.npz") for folder in folders]
-    right = [session.run(None, {"input": test["pixels"]})[0].argmax(1) == test["labels"] for test in tests]
-    return float(np.concatenate(right).mean())
+    return lambda inputs: session.run(None, {"input": inputs})[0]

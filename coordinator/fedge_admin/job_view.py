@@ -1,14 +1,18 @@
 """A job for people: at rest, and live."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedge import text
+from fedge_admin.curves import plot_job
 from fedge_admin.output import cell, note, table
 
 View = Mapping[str, Any]
 _SHOWN_ROUNDS = 10
+# Left to --json and the report unless the job names one, so that a round fits on a line.
+_FINER_METRICS = {"precision", "recall", "ks"}
 
 
 def headline(job: View) -> str:
@@ -18,7 +22,8 @@ def headline(job: View) -> str:
 def describe(job: View, shown_rounds: int = _SHOWN_ROUNDS) -> str:
     best = job["best"] and f"; the best is round {job['best']['round']} ({cell(job['best']['value'])})"
     lines = [headline(job), f"{job['round']} of {job['total_rounds']} rounds{best or ''}", f"hash {job['hash']}"]
-    return "\n".join([*lines, *filter(None, [_rounds(job["rounds"][-shown_rounds:])])])
+    lines += _totals(job["summary"]) if job["rounds"] and "summary" in job else []
+    return "\n".join([*lines, *filter(None, [_rounds(job, shown_rounds), *_method(job)])])
 
 
 def follow(views: Iterable[View]) -> View:
@@ -26,8 +31,29 @@ def follow(views: Iterable[View]) -> View:
     return _redraw(views) if sys.stderr.isatty() else _append(views)
 
 
-def _rounds(records: Sequence[View]) -> str:
-    metrics = list(dict.fromkeys(name for record in records for name in record["metrics"]))
+def _totals(summary: View) -> list[str]:
+    parts = ", ".join(f"{name.replace('_', ' ')} {text.duration(value)}" for name, value in summary["time"].items())
+    moved = f"{text.size(summary['bytes_up'])} up, {text.size(summary['bytes_down'])} down"
+    return [f"{moved}; {text.duration(summary['seconds'])} in all: {parts}"]
+
+
+def _method(job: View) -> list[str]:
+    details = job["rounds"][-1].get("method", {}) if job["rounds"] else {}
+    lines = (f"{name.replace('_', ' ')} in round {job['round']}: {_nested(value)}" for name, value in details.items())
+    return [textwrap.shorten(line, 240) for line in lines]
+
+
+def _nested(value: Any) -> str:
+    return cell(["+".join(map(cell, v)) if isinstance(v, list) else v for v in value] if type(value) is list else value)
+
+
+def _shown(job: View, record: View) -> dict[str, Any]:
+    return {name: v for name, v in record["metrics"].items() if name not in _FINER_METRICS or name == job.get("metric")}
+
+
+def _rounds(job: View, most: int) -> str:
+    records = job["rounds"][-most:]
+    metrics = list(dict.fromkeys(name for record in records for name in _shown(job, record)))
     rows = [
         {
             **record["metrics"],
@@ -51,7 +77,7 @@ def _append(views: Iterable[View]) -> View:
     shown, last_wait = 0, ""
     for job in views:
         for record in job["rounds"][shown:]:
-            agents, metrics = text.count(len(record["agents"]), "agent"), cell(record["metrics"])
+            agents, metrics = text.count(len(record["agents"]), "agent"), cell(_shown(job, record))
             number, seconds = f"{record['round']}/{job['total_rounds']}", text.duration(record["seconds"])
             note(f"round {number}: {agents}, {seconds}, {metrics}")
             for line in _rejections(record)[:_SHOWN_ROUNDS]:
@@ -72,6 +98,8 @@ def _redraw(views: Iterable[View]) -> View:
     with Live(console=Console(stderr=True), transient=True, redirect_stdout=False) as live:
         for job in views:
             bar = ProgressBar(total=job["total_rounds"], completed=job["round"], width=60)
-            rounds = Text("\n" + text.printable(_rounds(job["rounds"][-_SHOWN_ROUNDS:])))
+            rounds = Text(text.printable(f"\n{plot_job(job)}\n\n{_rounds(job, _SHOWN_ROUNDS)}"), no_wrap=True)
             live.update(Group(Text(text.printable(headline(job)), style="bold"), bar, rounds))
+    if curves := plot_job(job):
+        note(curves + "\n")
     return job

@@ -35,3 +35,17 @@ def write_digits(folders: list[Path]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for split, chosen in (("test", rows[: len(rows) // 5]), ("train", rows[len(rows) // 5 :])):
             np.savez(folder / f"{split}.npz", pixels=(pixels[chosen] / 16).astype(np.float32), labels=labels[chosen])
+
+
+def write_diabetes(folders: list[Path]) -> None:
+    """scikit-learn's diabetes patients, standardised, with one age group in each of `folders`."""
+    import numpy as np
+    from sklearn.datasets import load_diabetes
+
+    features, target = (((a - a.mean(0)) / a.std(0)).astype(np.float32) for a in load_diabetes(return_X_y=True))
+    for folder, rows in zip(folders, np.array_split(features[:, 0].argsort(kind="stable"), len(folders)), strict=True):
+        folder.mkdir(parents=True, exist_ok=True)
+        np.savez(folder / "rows.npz", features=features[rows], progression=target[rows])
+
+
+SAMPLE_DATA = {"digits": write_digits, "gossip": write_diabetes}

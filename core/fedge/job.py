@@ -152,6 +152,8 @@ class Job(Settings):
         if self.agents.per_round and self.agents.per_round < self.method.fewest_agents:
             needed = f"with these settings {self.method.name} needs {self.method.fewest_agents} agents in a round"
             raise ValueError(f"{needed}, and [agents] per_round is {self.agents.per_round}")
+        if self.agents.min < self.method.fewest_agents:
+            vars(self)["agents"] = self.agents.model_copy(update={"min": self.method.fewest_agents})
         return self
 
     @property

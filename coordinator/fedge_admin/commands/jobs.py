@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from fedge.command import AsJson, new_app
-from fedge.text import count, listing
+from fedge.text import check_name, count, listing
 from fedge_admin import job_view
 from fedge_admin.commands.local import JobFolder
 from fedge_admin.commands.remote import JobName, connect
@@ -56,8 +57,26 @@ def show(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None
 
 @app.command()
 def watch(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
-    """Follow a job until it ends. Exits 1 unless it completes."""
+    """Follow a job until it ends, with its curves on a terminal. Exits 1 unless it completes."""
     _watch_to_the_end(connect().watch(job), as_json)
+
+
+@app.command()
+def report(
+    job: JobName,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: NAME-ID.html.")
+    ] = None,
+    as_json: AsJson = False,
+    _: ProfileOption = None,
+) -> None:
+    """Write one self-contained HTML page: the curves, where the time went, and each agent's part."""
+    from fedge_admin.report.page import render
+
+    view = connect().call("ShowJob", job=job)
+    path = output or Path(f"{check_name(view['name'])}-{check_name(view['id'])}.html")
+    path.write_text(render(view), encoding="utf-8")
+    emit({"job": view["id"], "file": str(path)}, as_json, lambda _: f"Wrote {path}.")
 
 
 @app.command()

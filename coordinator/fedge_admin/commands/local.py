@@ -17,30 +17,30 @@ JobFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The job's folder
 
 
 def demo(
-    name: Annotated[str, typer.Argument(help="Which demo.")] = "digits",
+    name: Annotated[str, typer.Argument(help="digits or gossip.")] = "digits",
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to leave model.onnx.")] = Path(),
     as_json: AsJson = False,
 ) -> None:
-    """Train on three real agents on this machine, and leave model.onnx."""
+    """Train on real agents on this machine, and leave model.onnx."""
     from fedge_admin.demo import run_demo
 
-    if name != "digits":
-        raise BadInput(f"there is no demo {name!r}; {text.suggest(name, ['digits'])}")
     _clean_up_when_ended()
-    done = run_demo(out)
-    score = f"{done['model']} scores {done['accuracy']:.1%} on held-out digits, in onnxruntime."
+    done = run_demo(name, out)
+    score = f"In onnxruntime, {done['model']} {done['verdict']}."
     emit(done, as_json, lambda job: f"{job_view.describe(job, 5)}\n\n{score}\nFor a job of your own: fedge new my-job")
 
 
 def new(
     folder: JobFolder,
-    template: Annotated[str, typer.Option(metavar="NAME")] = "digits",
+    template: Annotated[str, typer.Option(metavar="NAME", help="digits or gossip.")] = "digits",
     as_json: AsJson = False,
 ) -> None:
     """Make a job folder that runs as it is, with sample data."""
+    from fedge_admin.job_files import read_job
+
     files = starter.create_job(folder, template)
-    starter.write_digits([folder / "data"])
-    next_step = f"fedge check {folder} --dataset {template}={folder / 'data'}"
+    starter.SAMPLE_DATA[template]([folder / "data"])
+    next_step = f"fedge check {folder} --dataset {read_job(folder).job.dataset}={folder / 'data'}"
     made = {"folder": str(folder), "files": files, "next": next_step}
     emit(made, as_json, lambda _: f"Wrote {', '.join(files)} and sample data in {folder}. Try it:\n  {next_step}")
 

@@ -139,7 +139,7 @@ def _training(job: Job, number: int, model: Model, schema: Blob, norms: Sequence
         max_reply_bytes=model.blob.size,
         check=partial(check_update, model),
         screen=partial(find_explosions, recent=norms, max_ratio=job.agents.max_norm_ratio),
-        quorum=max(job.agents.min, job.method.fewest_agents),
+        quorum=job.agents.min,
     )
 
 

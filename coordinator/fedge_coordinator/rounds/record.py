@@ -51,9 +51,9 @@ class Tally:
     def _split(self, commit: Commit, seconds: float) -> dict[str, float]:
         """Where the time went. An exchange lasts as long as its slowest agent, and the parts sum to the whole."""
         claimed = {
-            "coordinator": self.coordinator_seconds,
             "training": max((update.seconds for update in commit.updates), default=0),
             "evaluation": max((evaluation.seconds for evaluation in commit.evaluations), default=0),
+            "coordinator": self.coordinator_seconds,
             "transfer_and_waiting": seconds,
         }
         parts = {}

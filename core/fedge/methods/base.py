@@ -59,7 +59,7 @@ class Method(Settings):
 
     @property
     def fewest_agents(self) -> int:
-        """The quorum is raised to this."""
+        """`[agents] min` is raised to this. `fedge check` still runs the method on one agent."""
         return 1
 
     @property

@@ -100,6 +100,8 @@ class Gossip(FedAvg):
             # A newcomer starts from the mean.
             return this.state.get(_NODE + agent, this.model.blob)
 
+        # `fedge check` trains one agent, which is in no topology.
+        is_placed = bool(self.matrix) and this.training.quorum != 1
         return replace(
             this.training,
             inputs={name: blob for name, blob in this.training.inputs.items() if name != "model"},
@@ -107,9 +109,9 @@ class Gossip(FedAvg):
             options={**this.training.options, "mean": this.model.blob.digest},
             inputs_for=lambda agent: {"model": own(agent)},
             check=lambda reply: check_update(Model(this.model.layout, own(reply.agent)), reply),
-            only=frozenset(roster) or None,
+            only=frozenset(roster) if is_placed and roster else None,
             # Rows with no names are dealt out once, when there is an agent for each.
-            quorum=len(self.matrix) if self.matrix and not roster else this.training.quorum,
+            quorum=len(self.matrix) if is_placed and not roster else this.training.quorum,
         )
 
     def _mean(self, this: Round, nodes: list[Reply]) -> Model:

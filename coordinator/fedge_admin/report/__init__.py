@@ -1,0 +1,1 @@
+"""`fedge job report`: one HTML page with no script, which fetches nothing."""
