@@ -30,6 +30,8 @@ def prepare_state_dir(folder: Path, daemon: str) -> None:
 
 
 def check_state_dir(folder: Path, daemon: str) -> None:
+    if folder.exists() and not os.access(folder, os.R_OK | os.X_OK):
+        raise FedgeError(f"{folder} belongs to another user; run this with sudo, or give the right --state-dir")
     if not (folder / "format").exists():
         first_step = "fedge-agent join TOKEN" if daemon == "agent" else "fedge-coordinator init --host NAME"
         raise BadInput(f"{folder} is not set up; run `{first_step}` first, or give the right --state-dir")
