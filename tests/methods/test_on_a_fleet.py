@@ -5,8 +5,10 @@ import json
 import numpy as np
 import pytest
 
+from fedge_admin.simulation import simulate
 from support.commands import run
 from support.jobs import write_job
+from support.simulations import assert_same_weights, weights_of
 
 # Each site pulls every weight towards its own `step`, with seeded noise. The model is too large to ride in a message.
 PULLED = """
@@ -65,6 +67,15 @@ def test_kills_in_round_five_change_no_bit(trio, method, state):
     assert last_blobs(trio, killed, 10).keys() == {"model", *state}
     assert last_blobs(trio, killed, 10) == last_blobs(trio, calm, 10)
     assert trio.weights(killed).keys() == {"body.weight", "body.bias"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fedyogi", "scaffold", "gossip", "median"])
+def test_a_simulation_ends_with_the_fleet_s_weights(trio, tmp_path, method):
+    folder = write_job(tmp_path / "job", PULLED, rounds=5, model={"private": ["head"]}, method={"name": method})
+    real = trio.json("job", "submit", folder, "--wait")
+    simulated = simulate(folder, trio.folder / "data", split="folders", out=tmp_path / "out", quiet=True)
+    assert_same_weights(weights_of(simulated), trio.weights(real["id"]))
 
 
 def test_a_job_stops_early_gets_more_rounds_and_warm_starts_another(trio, tmp_path):

@@ -65,6 +65,16 @@ def test_a_head_starts_again_when_its_classes_change(tmp_path):
     assert safetensors.numpy.load(run.play().kept["a"])["2.weight"].shape == (3, 8)
 
 
+@pytest.mark.parametrize(("fresh", "start"), [([], 7), (["0"], 1)])
+def test_private_tensors_start_from_the_first_weights_on_a_late_device_too(tmp_path, fresh, start):
+    tensors = {name: np.full_like(tensor.numpy(), 7) for name, tensor in Normed().model().state_dict().items()}
+    safetensors.numpy.save_file(tensors, path := tmp_path / "init.safetensors")
+    settings = {"model": {"weights": str(path), "fresh": fresh}, "method": {"name": "fedbn"}, "train": {"lr": 0}}
+    run = Run(tmp_path, Normed, {"a": shifted(0), "b": shifted(0)}, {1: "a", 2: "a", 3: "ab"}.get, **settings)
+    assert np.all(run.play(2).play().weights()["1.weight"] == 7)
+    assert [list(safetensors.numpy.load(run.kept[agent])["0.weight"]) for agent in "ab"] == [[start] * 2] * 2
+
+
 def test_a_device_that_never_trained_its_head_does_not_evaluate(tmp_path):
     run = Run(tmp_path, Normed, {"a": shifted(0), "b": shifted(0)}, lambda _: "a", method={"name": "fedbn"}).play()
     samples = [run.call(agent, Request("evaluate", 3), run.asks[-1].inputs)[0].samples for agent in "ab"]

@@ -79,7 +79,8 @@ class Run:
                 agents = self._present(step.round) if step.round else self.sites
                 answer = [self._answer(step, agent) for agent in sorted(agents) if not step.only or agent in step.only]
             elif isinstance(step, Initialise):
-                answer = self.call(None, Request("initialise"), {"schema": step.schema})[1]
+                weights = {"weights": Blob.from_file(Path(self.job.model.weights))} if self.job.model.weights else {}
+                answer = self.call(None, Request("initialise"), {"schema": step.schema, **weights})[1]
             else:
                 self.checkpoints.append(step.checkpoint)
                 self.records += [Tally().record(step, 1)] if step.checkpoint.round else []

@@ -30,7 +30,7 @@ class Checkpoint:
     """All that is needed to go on after a round. Round 0 holds the first weights."""
 
     round: int
-    # "model", "schema" in round 0, and the method's state.
+    # "model", "schema" in round 0, the method's state, and any first values of "private" tensors.
     blobs: Mapping[str, Blob]
     # JSON: "norms", the recently accepted ones, "best", the round and value of the job's metric, and stopping's.
     memo: Mapping[str, Any] = field(default_factory=dict)
@@ -64,12 +64,8 @@ def plan_job(job: Job, last: Checkpoint | None, schema: Blob | None, new_file: C
     """Start a job, or go on from its `last` checkpoint with its `schema`. A FedgeError fails the job."""
     if last is None or schema is None:
         schema = yield from _agree_on_schema()
-        first_weights = yield Initialise(schema, new_file())
-        try:
-            Model.of(first_weights).check_finite()
-        except BadPayload as error:
-            raise FedgeError(f"the first weights cannot be used: {error}") from None
-        stored = yield Commit(Checkpoint(0, {"model": first_weights, "schema": schema}))
+        first = _first_weights(job, (yield Initialise(schema, new_file())), new_file)
+        stored = yield Commit(Checkpoint(0, {**first, "schema": schema}))
         last, schema = Checkpoint(0, stored), stored["schema"]
     layout = Model.of(last.blobs["model"]).layout
     no_test_data: set[str] = set()
@@ -86,19 +82,34 @@ def _play_round(
 ) -> Script[Commit]:
     number, norms, rules = last.round + 1, last.memo.get("norms", []), job.evaluate
     state = {name.removeprefix(STATE_PREFIX): b for name, b in last.blobs.items() if name.startswith(STATE_PREFIX)}
-    training = _training(job, number, model, schema, norms)
+    private = {name: blob for name, blob in last.blobs.items() if name == "private"}
+    inputs = {"schema": schema, **private}
+    training = _training(job, number, model, inputs, norms)
     outcome = yield from job.method.run_round(Round(number, model, state, training, new_file, job.seed))
     trained, metrics = {update.agent for update in outcome.updates}, pool_metrics(outcome.updates, "train_")
     memo = {**last.memo, "norms": remember(norms, outcome.updates), **stopping.judge_loss(rules, last.memo, metrics)}
     is_last, evaluations = bool(stopping.ending(job, number, memo)), []
     if is_last or (rules.every and number % rules.every == 0 and trained - no_test_data):
-        replies = yield _evaluation(job, number, outcome.model, schema, is_last)
+        replies = yield _evaluation(job, number, outcome.model, inputs, is_last)
         evaluations = [reply for reply in replies if reply.samples]
         no_test_data.update(reply.agent for reply in replies if not reply.samples and reply.agent in trained)
     metrics |= pool_evaluations(evaluations) | {n: v if math.isfinite(v) else None for n, v in outcome.metrics.items()}
     memo |= stopping.judge_metric(rules, memo, number, metrics, bool(evaluations))
     blobs = {"model": outcome.model.blob, **{STATE_PREFIX + name: blob for name, blob in outcome.state.items()}}
-    return Commit(Checkpoint(number, blobs, memo), outcome.updates, evaluations, metrics, outcome.details)
+    return Commit(Checkpoint(number, blobs | private, memo), outcome.updates, evaluations, metrics, outcome.details)
+
+
+def _first_weights(job: Job, built: Blob, new_file: Callable[[], Path]) -> dict[str, Blob]:
+    blobs = {"model": built}
+    if job.private and job.model.weights:
+        end = min(built.size, 8 + int.from_bytes(built.read(0, 8), "little"))
+        blobs = {"model": Blob.write(built.chunks(end), new_file())}
+        blobs |= {"private": Blob.write(built.chunks(8, end), new_file())} if end > 8 else {}
+    try:
+        Model.of(blobs["model"]).check_finite()
+    except BadPayload as error:
+        raise FedgeError(f"the first weights cannot be used: {error}") from None
+    return blobs
 
 
 def _agree_on_schema() -> Script[Blob]:
@@ -129,11 +140,11 @@ def _check_description(reply: Reply) -> Reply:
     return reply
 
 
-def _training(job: Job, number: int, model: Model, schema: Blob, norms: Sequence[float]) -> Ask:
+def _training(job: Job, number: int, model: Model, inputs: Mapping[str, Blob], norms: Sequence[float]) -> Ask:
     return Ask(
         "train",
         number,
-        {"model": model.blob, "schema": schema},
+        {"model": model.blob, **inputs},
         # Worked out here, because a job that was given more rounds has the same job.toml on its devices.
         options={"lr_scale": job.train.lr_scale(number, job.rounds)} if job.train.is_scheduled else {},
         max_reply_bytes=model.blob.size,
@@ -143,11 +154,11 @@ def _training(job: Job, number: int, model: Model, schema: Blob, norms: Sequence
     )
 
 
-def _evaluation(job: Job, number: int, model: Model, schema: Blob, is_last: bool) -> Ask:
+def _evaluation(job: Job, number: int, model: Model, inputs: Mapping[str, Blob], is_last: bool) -> Ask:
     return Ask(
         "evaluate",
         number,
-        {"model": model.blob, "schema": schema},
+        {"model": model.blob, **inputs},
         max_reply_bytes=scores.MAX_BYTES,
         check=check_evaluation,
         sampled=not is_last and job.evaluate.agents == "cohort",

@@ -95,7 +95,11 @@ class TaskRunner:
         if not weights.shared:
             raise FedgeError("the model has no tensors to share")
         if "weights" in inputs:
-            weights.warm_start(inputs["weights"], self._job.model.fresh)
+            private = weights.warm_start(inputs["weights"], self._job.model.fresh)
+            if self._job.private:
+                # The file's private tensors, for devices to start from, go before the model, with their length.
+                packed = safetensors.torch.save(private) if private else b""
+                outputs["result"].write(len(packed).to_bytes(8, "little") + packed)
         weights.write(self._layout(weights), outputs["result"])
         return Report()
 
@@ -146,10 +150,11 @@ class TaskRunner:
         layout = self._layout(weights)
         weights.read(layout, inputs["model"])
         kept = safetensors.torch.load(inputs["kept"].read()) if "kept" in inputs else {}
+        first = safetensors.torch.load(inputs["private"].read()) if "private" in inputs else {}
         for name, tensor in weights.private.items():
             # A device whose classes changed starts its private tensors again.
-            is_usable = name in kept and kept[name].shape == tensor.shape
-            tensor.detach().copy_(kept[name] if is_usable else self._untrained[name])
+            usable = (each[name] for each in (kept, first) if name in each and each[name].shape == tensor.shape)
+            tensor.detach().copy_(next(usable, self._untrained[name]))
         return layout, kept
 
     def _weights(self) -> Weights:

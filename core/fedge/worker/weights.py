@@ -68,8 +68,8 @@ class Weights:
             if not in_place:
                 tensor.copy_(target)
 
-    def warm_start(self, file: BinaryIO, fresh: Sequence[str]) -> None:
-        """Take every shared tensor from a safetensors file, except those that `fresh` matches."""
+    def warm_start(self, file: BinaryIO, fresh: Sequence[str]) -> dict[str, Tensor]:
+        """Take every shared tensor from a safetensors file, and return its private ones, all but the `fresh`."""
         try:
             stored = safetensors.torch.load(file.read())
         except safetensors.SafetensorError as error:
@@ -86,6 +86,7 @@ class Weights:
                     "list tensors that should start untrained under [model] fresh"
                 )
             tensor.detach().copy_(source)
+        return {name: stored[name] for name in self.private if name in stored and not matches(name, fresh)}
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
