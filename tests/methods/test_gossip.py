@@ -104,6 +104,7 @@ def test_a_csv_with_no_names_needs_as_many_agents_as_rows(tmp_path):
     "text",
     [
         "a,b\n0,.5\n2,0\n",
+        ",a,b,\na,0,.5,\nb,2,0,\n",
         "\ufeff,a,b\r\nb,2,0\r\n\r\na,0,0.5\r\n",
         "from;a;b\na;0;0,5\nb;2;0\n;;\n",
         '"a", "b"\n0 , 5e-1\n2,0',

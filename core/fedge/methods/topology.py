@@ -63,19 +63,31 @@ def read_csv(data: bytes, source: str, peers: int) -> tuple[list[str], list[list
         rows = [[cell.strip() for cell in line] for line in lines if "".join(line).strip()]
     except (UnicodeDecodeError, csv.Error):
         raise BadInput(f"{source} is not UTF-8 CSV text") from None
+    # Spreadsheets leave empty columns behind.
+    used = {index for row in rows for index, cell in enumerate(row) if cell}
+    rows = [[cell for index, cell in enumerate(row) if index in used] for row in rows]
     if not 2 <= len(rows) <= MAX_NODES + 1:
         raise BadInput(f"{source} needs a row for each agent, from 2 to {MAX_NODES} of them")
     names: list[str] = []
     if not all(re.fullmatch(r"[-+\d.,eE]+", cell) and re.search(r"\d", cell) for cell in rows[0]):
-        header, *rows = rows
-        names = header[-len(rows) :]
-        if len(header) == len(rows) + 1:
-            labelled = {row[0]: row[1:] for row in rows}
-            rows = [labelled.get(name, []) for name in names]
-        if len(header) > len(rows) + 1 or len(set(names)) != len(rows) or not all(rows):
-            raise BadInput(f"{source}: the first line must name each agent once, and each agent must have one row")
+        names, rows = _named(rows[0], rows[1:], source)
     matrix = [_read_row(row, index, len(rows), peers, source) for index, row in enumerate(rows)]
     return [check_name(name) for name in names], matrix
+
+
+def _named(header: list[str], rows: list[list[str]], source: str) -> tuple[list[str], list[list[str]]]:
+    names = header[-len(rows) :]
+    if len(header) > len(rows) + 1 or len(set(names)) != len(rows):
+        found = f"it has {len(header)} cells above {len(rows)} rows: {','.join(header)[:80]!r}"
+        raise BadInput(f"{source}: the first line must name each agent once, with no title above it; {found}")
+    if len(header) == len(rows):
+        return names, rows
+    labelled = {row[0]: row[1:] for row in rows}
+    if missing := [name for name in names if name not in labelled]:
+        raise BadInput(
+            f"{source}: each agent needs one row that starts with its name, and {missing[0][:80]!r} has none"
+        )
+    return names, [labelled[name] for name in names]
 
 
 def _read_row(cells: Sequence[str], index: int, size: int, peers: int, source: str) -> list[float]:
