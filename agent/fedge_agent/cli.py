@@ -89,7 +89,10 @@ def status(state_dir: StateDir = None, as_json: AsJson = False) -> None:
     """Say what the device is doing. Exits 1 if the agent is not running."""
     from fedge_agent.status import read_status
 
-    state = read_status(_joined(state_dir)) or {"running": False, "doing": "not running; start `fedge-agent run`"}
+    state = read_status(_joined(state_dir)) or {
+        "running": False,
+        "doing": "not running; start its service, or `fedge-agent run`",
+    }
     print(json.dumps(state) if as_json else printable(f"{state.get('name', 'fedge-agent')}: {state['doing']}"))
     raise typer.Exit(0 if state["running"] else 1)
 

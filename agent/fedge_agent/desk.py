@@ -154,12 +154,17 @@ class Desk:
             if folder.may_have_saved(assignment) and (finished := await in_thread(folder.load_saved, assignment)):
                 return finished
             self._check_may_start(assignment, folder)
-            folder.forget_results(before_round=assignment.round)
-            folder.keep_only({blob.digest for blob in _blobs(assignment)})
+            if assignment.kind == "train":
+                folder.forget_results(before_round=assignment.round)
+            needed = {blob.digest for blob in _blobs(assignment)}
+            folder.keep_only({*needed, assignment.patch_base})
             code = folder.code or await self._fetch_code(held, folder)
             self._check_may_run(assignment, code)
             # Started before the download, so that torch loads meanwhile.
             self._workers.get(assignment.job, code, self._config())
+            if _can_patch(assignment, folder):
+                await self._patch_model(held, folder, code)
+                folder.keep_only(needed)
             inputs = {name: await self._fetch(held, blob, folder) for name, blob in assignment.inputs.items()}
             self._check_may_run(assignment, code)
             return await self._compute(held, folder, code, inputs)
@@ -185,7 +190,9 @@ class Desk:
     def _check_may_start(self, assignment: pb.Assignment, folder: JobFolder) -> None:
         if assignment.protocol != PROTOCOL:
             _decline(f"it speaks protocol {PROTOCOL}, and the coordinator {assignment.protocol}; upgrade the older")
-        planned = sum(blob.size for blob in _blobs(assignment) if not blob.data and not folder.has(blob.digest))
+        patched = assignment.inputs["model"].digest if _can_patch(assignment, folder) else assignment.patch.digest
+        missing = (blob for blob in _blobs(assignment) if not (blob.data or folder.has(blob.digest)))
+        planned = sum(blob.size for blob in missing if blob.digest != patched)
         planned += assignment.max_result_bytes if assignment.kind == "train" else 0
         if reason := self._limits.forbids or self._limits.refusal(self._config(), planned):
             _decline(reason)
@@ -203,6 +210,23 @@ class Desk:
     async def _fetch_code(self, held: Held, folder: JobFolder) -> Code:
         bundle = held.assignment.bundle
         return await in_thread(folder.unpack, Blob(bundle.digest, bundle.size, await self._fetch(held, bundle, folder)))
+
+    async def _patch_model(self, held: Held, folder: JobFolder, code: Code) -> None:
+        """The worker does it, which keeps NumPy out of the daemon. What it makes must have the model's digest."""
+        assignment, digest = held.assignment, held.assignment.inputs["model"].digest
+        inputs = {
+            "model": folder.blob_path(assignment.patch_base),
+            "patch": await self._fetch(held, assignment.patch, folder),
+        }
+        worker = self._workers.get(assignment.job, code, self._config())
+        try:
+            await worker.call(Request("patch"), inputs, {"result": folder.spare_blob}, assignment.stall_seconds)
+        except WorkFailed as error:
+            log.warning("job %s: fetching the whole model, as patching failed: %s", assignment.job, error.in_full)
+            return
+        if (await in_thread(Blob.from_file, folder.spare_blob)).digest == digest:
+            folder.spare_blob.replace(folder.blob_path(digest))
+            folder.mark_whole(digest)
 
     async def _fetch(self, held: Held, blob: pb.Blob, folder: JobFolder) -> Path:
         path = folder.blob_path(blob.digest)
@@ -269,7 +293,12 @@ class Desk:
 
 
 def _blobs(assignment: pb.Assignment) -> list[pb.Blob]:
-    return [assignment.bundle, *assignment.inputs.values()]
+    return [assignment.bundle, *assignment.inputs.values(), *([assignment.patch] if assignment.patch_base else [])]
+
+
+def _can_patch(assignment: pb.Assignment, folder: JobFolder) -> bool:
+    # A base found on disk after a restart may be torn, which the digest of the outcome then shows.
+    return folder.may_have(assignment.patch_base) and not folder.has(assignment.inputs["model"].digest)
 
 
 def _decline(reason: str) -> NoReturn:

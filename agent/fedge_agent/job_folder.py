@@ -59,6 +59,9 @@ class JobFolder:
     def has(self, digest: str) -> bool:
         return digest in self._whole
 
+    def may_have(self, digest: str) -> bool:
+        return digest in self._on_disk and (self._blobs / digest).exists()
+
     def blob_path(self, digest: str) -> Path:
         self._on_disk.add(digest)
         return self._blobs / digest

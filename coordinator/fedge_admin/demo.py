@@ -70,7 +70,7 @@ def run_demo(name: str, out: Path) -> dict[str, Any]:
         for agent, folder in zip(agents, data, strict=True):
             fleet.enrol(agent, {files.job.dataset: folder}, share_logs=True)
             fleet.start(agent)
-        starter.SAMPLE_DATA[name](data)
+        starter.write_sample(name, *data)
         fleet.wait_until_online(*agents)
         job = job_view.follow(fleet.client.watch(fleet.client.submit(files.bundle, None)["id"]))
         for line in fleet.client.call("ReadLogs", job=job["id"]):

@@ -1,5 +1,6 @@
 """New job folders, and sample data for them."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -24,28 +25,5 @@ def create_job(folder: Path, template: str) -> list[str]:
     return [source.name for source in sources]
 
 
-def write_digits(folders: list[Path]) -> None:
-    """scikit-learn's digits, dealt out over `folders`, each with a fifth held out in test.npz."""
-    import numpy as np
-    from sklearn.datasets import load_digits
-
-    pixels, labels = load_digits(return_X_y=True)
-    shares = np.array_split(np.random.default_rng(0).permutation(len(labels)), len(folders))
-    for folder, rows in zip(folders, shares, strict=True):
-        folder.mkdir(parents=True, exist_ok=True)
-        for split, chosen in (("test", rows[: len(rows) // 5]), ("train", rows[len(rows) // 5 :])):
-            np.savez(folder / f"{split}.npz", pixels=(pixels[chosen] / 16).astype(np.float32), labels=labels[chosen])
-
-
-def write_diabetes(folders: list[Path]) -> None:
-    """scikit-learn's diabetes patients, standardised, with one age group in each of `folders`."""
-    import numpy as np
-    from sklearn.datasets import load_diabetes
-
-    features, target = (((a - a.mean(0)) / a.std(0)).astype(np.float32) for a in load_diabetes(return_X_y=True))
-    for folder, rows in zip(folders, np.array_split(features[:, 0].argsort(kind="stable"), len(folders)), strict=True):
-        folder.mkdir(parents=True, exist_ok=True)
-        np.savez(folder / "rows.npz", features=features[rows], progression=target[rows])
-
-
-SAMPLE_DATA = {"digits": write_digits, "gossip": write_diabetes}
+def write_sample(template: str, *folders: Path) -> None:
+    importlib.import_module(f"fedge_admin.samples.{template}").write_sample(*folders)

@@ -3,8 +3,10 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from blake3 import blake3
 
@@ -19,6 +21,8 @@ class Blob:
     digest: str
     size: int
     source: bytes | Path
+    # Where in its file it begins; 0 for all but a `part`.
+    start: int = 0
 
     @classmethod
     def of(cls, data: bytes) -> "Blob":
@@ -33,20 +37,19 @@ class Blob:
     @classmethod
     def write(cls, pieces: Iterable[bytes | memoryview], path: Path) -> "Blob":
         """Collect `pieces`, in `path` if they turn out to be large."""
-        rest, head = iter(pieces), bytearray()
-        for piece in rest:
-            head += piece
-            if len(head) > INLINE_BYTES:
-                break
-        else:
-            return cls.of(bytes(head))
-        hasher = blake3(head)
-        with path.open("wb") as file:
-            file.write(head)
-            for piece in rest:
-                hasher.update(piece)
-                file.write(piece)
-            return cls(hasher.hexdigest(), file.tell(), path)
+        with closing(BlobWriter(path)) as writer:
+            for piece in pieces:
+                writer.write(piece)
+            return writer.finish()
+
+    def part(self, start: int, stop: int) -> "Blob":
+        """Those bytes, to be read and sent but not stored. They stay where they are."""
+        if isinstance(self.source, bytes):
+            return Blob.of(self.source[start:stop])
+        hasher = blake3()
+        for chunk in self.chunks(start, stop):
+            hasher.update(chunk)
+        return Blob(hasher.hexdigest(), stop - start, self.source, self.start + start)
 
     def as_file(self, spare: Path) -> Path:
         """Its own file, or `spare` with its bytes in it."""
@@ -62,7 +65,7 @@ class Blob:
         # Opened for each read, so that a round with thousands of updates needs one descriptor.
         descriptor = os.open(self.source, os.O_RDONLY)
         try:
-            return os.pread(descriptor, length, offset)
+            return os.pread(descriptor, length, self.start + offset)
         finally:
             os.close(descriptor)
 
@@ -70,3 +73,31 @@ class Blob:
         stop = self.size if stop is None else stop
         for offset in range(start, stop, CHUNK_BYTES):
             yield self.read(offset, min(CHUNK_BYTES, stop - offset))
+
+
+class BlobWriter:
+    """Makes a blob piece by piece. It uses `path` only if the blob turns out to be large."""
+
+    def __init__(self, path: Path) -> None:
+        self.size = 0
+        self._path, self._head, self._hasher = path, bytearray(), blake3()
+        self._file: BinaryIO | None = None
+
+    def write(self, piece: bytes | memoryview) -> None:
+        self._hasher.update(piece)
+        self.size += len(piece)
+        if not self._file and self.size > INLINE_BYTES:
+            self._file = self._path.open("wb")
+            self._file.write(self._head)
+        if self._file:
+            self._file.write(piece)
+        else:
+            self._head += piece
+
+    def finish(self) -> Blob:
+        self.close()
+        return Blob(self._hasher.hexdigest(), self.size, self._path if self._file else bytes(self._head))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

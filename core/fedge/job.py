@@ -1,5 +1,6 @@
 """The schema of job.toml."""
 
+import importlib
 import math
 import re
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
+from fedge.compression import Transfer
 from fedge.methods import choose_method
 from fedge.methods.base import Method
 from fedge.settings import AnyCase, Name, Seconds, Settings, parse_toml, validate
@@ -86,10 +88,6 @@ class Train(Settings):
         return {"cosine": (1 + math.cos(math.pi * fraction)) / 2, "linear": 1 - fraction}.get(self.schedule, 1.0)
 
 
-class Transfer(Settings):
-    compression: Annotated[Literal["none"], AnyCase] = "none"
-
-
 class Evaluate(Settings):
     every: int = Field(1, ge=0)
     agents: Annotated[Literal["cohort", "all"], AnyCase] = "cohort"
@@ -149,12 +147,20 @@ class Job(Settings):
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
         self.method.check_job(self)
+        if self.task in BUILT_IN:
+            self._check_built_in_params()
         if self.agents.per_round and self.agents.per_round < self.method.fewest_agents:
             needed = f"with these settings {self.method.name} needs {self.method.fewest_agents} agents in a round"
             raise ValueError(f"{needed}, and [agents] per_round is {self.agents.per_round}")
         if self.agents.min < self.method.fewest_agents:
             vars(self)["agents"] = self.agents.model_copy(update={"min": self.method.fewest_agents})
         return self
+
+    def _check_built_in_params(self) -> None:
+        package = BUILT_IN[self.task].location.rpartition(".")[0]
+        params = validate(importlib.import_module(f"{package}.params").Params, self.params, "params")
+        if hasattr(params, "check_job"):
+            params.check_job(self)
 
     @property
     def private(self) -> list[str]:

@@ -58,6 +58,14 @@ class Task(ABC):
         """Means over `data`. The coordinator weighs them by `len(data)`."""
         return evaluation.evaluate(self, model, data)
 
+    def export_model(self, model: nn.Module) -> nn.Module:
+        """What goes into the ONNX file, such as the model with its preprocessing, or without its head."""
+        return model
+
+    def export_metadata(self) -> dict[str, str]:
+        """Added to the ONNX file's metadata, such as the classes' names."""
+        return {}
+
     def example_input(self) -> Any:
         """A batch for ONNX export. The default is random, in the shape and dtype that the devices reported."""
         return random_example(self._reported_input)

@@ -1,6 +1,5 @@
 """Long jobs, huge models and full disks."""
 
-
 import numpy as np
 import psutil
 import pytest

@@ -23,7 +23,7 @@ def combine(rows, path, dtype="F32", **table):
     """The weights, and the outcome, when each row is an agent's update."""
     layout = Layout([TensorSpec("w", dtype, (len(rows[0]),))])
     base, *payloads = (Blob.of(layout.header + np.asarray(r, DTYPES[dtype]).tobytes()) for r in (rows[0] * 0, *rows))
-    script = choose_method(table).run_round(Round(1, Model(layout, base), {}, Ask("train", 1), lambda: path))
+    script = choose_method(table).run_round(Round(1, Model(layout, base), {}, Ask("train", 1), lambda: path, None))
     next(script)
     tracemalloc.clear_traces()
     with pytest.raises(StopIteration) as end:

@@ -17,20 +17,11 @@ from fedge.link.token import PREFIX, decode_token, encode_token
 from fedge.tensors.layout import DTYPES, BadPayload, Layout, TensorSpec, as_state_dict
 from fedge.tensors.model import Model
 from fedge_coordinator.trust.authority import Authority
+from support.damage import damaged
 
 ROOT = Authority.create().root
 TOKEN = encode_token(["a.example:7443", "[::1]:7443"], ROOT, b"secret")
 thorough = settings(max_examples=500)
-
-
-@st.composite
-def damaged(draw, data):
-    result = bytearray(data)
-    for _ in range(draw(st.integers(1, 4))):
-        start = draw(st.integers(0, len(result)))
-        patch = draw(st.binary(max_size=4) | st.sampled_from([b"-", b"1e999", b"[]", b"{}", b"null", b"\xff" * 4]))
-        result[start : start + draw(st.sampled_from([len(patch), 0, 1, 10**6]))] = patch
-    return bytes(result)
 
 
 def zipped(files, compression=zipfile.ZIP_STORED):

@@ -32,14 +32,16 @@ def demo(
 
 def new(
     folder: JobFolder,
-    template: Annotated[str, typer.Option(metavar="NAME", help="digits or gossip.")] = "digits",
+    template: Annotated[
+        str, typer.Option(metavar="NAME", help="digits, gossip, images, table, reid or streams.")
+    ] = "digits",
     as_json: AsJson = False,
 ) -> None:
     """Make a job folder that runs as it is, with sample data."""
     from fedge_admin.job_files import read_job
 
     files = starter.create_job(folder, template)
-    starter.SAMPLE_DATA[template]([folder / "data"])
+    starter.write_sample(template, folder / "data")
     next_step = f"fedge check {folder} --dataset {read_job(folder).job.dataset}={folder / 'data'}"
     made = {"folder": str(folder), "files": files, "next": next_step}
     emit(made, as_json, lambda _: f"Wrote {', '.join(files)} and sample data in {folder}. Try it:\n  {next_step}")

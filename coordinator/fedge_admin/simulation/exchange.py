@@ -2,11 +2,12 @@
 
 import heapq
 import itertools
+import math
 from dataclasses import dataclass
 
 from fedge.errors import FedgeError
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Reply
+from fedge.methods.exchange import Ask, Replies
 from fedge_admin.simulation.fleet import Done, VirtualFleet
 from fedge_coordinator.rounds import gather
 from fedge_coordinator.rounds.record import Tally
@@ -30,7 +31,7 @@ class Exchange:
         self._busy: set[str] = set()
         self._arrived: dict[str, Done] = {}
 
-    async def run(self) -> list[Reply]:
+    async def run(self) -> Replies:
         fleet = self._fleet
         self._after(0, gather.Available([agent for agent in self._agents if agent not in fleet.away]))
         if fleet.away:
@@ -47,15 +48,34 @@ class Exchange:
                     case gather.Close(replies):
                         fleet.accept(self._arrived[reply.agent] for reply in replies)
                         self._tally.add_rejections(self._ask.kind, self._gather.rejected)
+                        if self._ask.is_asynchronous:
+                            self._leave_running(replies.unfinished)
                         return replies
+
+    def _leave_running(self, agents: tuple[str, ...]) -> None:
+        self._fleet.unfinished = {
+            done.agent: (self._ask.of(done.agent).round, due, done)
+            for due, _, done in self._events
+            if isinstance(done, Done) and done.agent in agents
+        }
 
     def _invite(self, agents: list[str]) -> None:
         fleet = self._fleet
         for agent in agents:
+            asked, due, done = (
+                fleet.unfinished.pop(agent, (0, 0.0, None)) if self._ask.is_asynchronous else (0, 0.0, None)
+            )
+            if done and asked == self._ask.of(agent).round:
+                self._busy.add(agent)
+                self._after(0, gather.Alive(agent))
+                # What arrived between exchanges counts first, in the order in which it came.
+                self._after(due - fleet.now, done)
+                continue
             drops_out = agent not in fleet.away and fleet.conditions.drops_out(agent, self._ask.round)
             if drops_out:
                 fleet.away.add(agent)
-            self._after(self._outage if drops_out else 0, _Start(agent))
+            # Before all else, so that no exchange closes on earlier work while those just invited have not begun.
+            self._after(self._outage if drops_out else -math.inf, _Start(agent))
 
     async def _next_event(self) -> gather.Event:
         fleet = self._fleet
@@ -64,7 +84,8 @@ class Exchange:
         if self._gather.wake_at < self._events[0][0]:
             fleet.now = self._gather.wake_at
             return gather.Tick()
-        fleet.now, _, event = heapq.heappop(self._events)
+        due, _, event = heapq.heappop(self._events)
+        fleet.now = max(fleet.now, due)
         match event:
             case _Start(agent):
                 await self._start(agent)
@@ -83,7 +104,7 @@ class Exchange:
     async def _start(self, first: str) -> None:
         """Do the work of all who start at this instant side by side, and only then let the clock go on."""
         agents = [first]
-        while self._events and self._events[0][0] == self._fleet.now and isinstance(self._events[0][2], _Start):
+        while self._events and self._events[0][0] <= self._fleet.now and isinstance(self._events[0][2], _Start):
             agents.append(self._events[0][2].agent)
             heapq.heappop(self._events)
         self._busy.update(agents)

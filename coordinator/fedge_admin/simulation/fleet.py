@@ -35,18 +35,25 @@ class VirtualFleet:
         # Who has dropped out of this round.
         self.away: set[str] = set()
         self._pool, self._scratch, self._bundle = pool, scratch, bundle
-        self._downloaded: dict[str, tuple[str, ...]] = {}
+        # Work that an asynchronous exchange left running: the round that it was asked in, when it ends, and how.
+        self.unfinished: dict[str, tuple[int, float, Done]] = {}
+        self._downloaded: dict[str, dict[str, str]] = {}
 
     async def work(self, agents: Iterable[str], ask: Ask) -> list[Done]:
-        return await together(self._work(agent, ask) for agent in agents)
+        return await together(self._work(agent, ask.of(agent)) for agent in agents)
 
     def accept(self, counted: Iterable[Done]) -> None:
         """Private state moves on only with a reply that counts."""
         self.kept.update((done.agent, done.kept) for done in counted if done.kept)
 
+    def blobs_in_use(self) -> list[Blob]:
+        waiting = [done for _, _, done in self.unfinished.values()]
+        payloads = [done.outcome.reply.payload for done in waiting if isinstance(done.outcome, Delivered)]
+        return [*self.kept.values(), *payloads, *(done.kept for done in waiting if done.kept)]
+
     async def _work(self, agent: str, ask: Ask) -> Done:
         inputs = ask.inputs_of(agent)
-        down = self._download(agent, [self._bundle, *inputs.values()])
+        down = self._download(agent, ask, {"bundle": self._bundle, **inputs})
         inputs |= {"kept": self.kept[agent]} if agent in self.kept else {}
         files = {name: self._scratch.on_disk(blob) for name, blob in inputs.items()}
         outputs = {name: self._scratch.output(f"{name} of {ask.kind}") for name in ("result", "kept")}
@@ -67,9 +74,14 @@ class VirtualFleet:
             agent, outcome, working + self.conditions.link_seconds(down + payload.size), down, payload.size, kept
         )
 
-    def _download(self, agent: str, blobs: list[Blob]) -> int:
-        has, self._downloaded[agent] = self._downloaded.get(agent, ()), tuple(blob.digest for blob in blobs)
-        return sum(blob.size for blob in blobs if blob.digest not in has)
+    def _download(self, agent: str, ask: Ask, blobs: dict[str, Blob]) -> int:
+        """Only counted: a patch gives a real agent the very model that a virtual one reads in place."""
+        has = self._downloaded.get(agent, {})
+        self._downloaded[agent] = {name: blob.digest for name, blob in blobs.items()}
+        missing = {name: blob for name, blob in blobs.items() if blob.digest not in has.values()}
+        if "model" in missing and (patch := ask.patch_from(has.get("model", ""))):
+            missing["model"] = patch
+        return sum(blob.size for blob in missing.values())
 
 
 def _checked(ask: Ask, reply: Reply) -> Delivered | Failed:

@@ -7,7 +7,7 @@ from typing import Any
 from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Reply
+from fedge.methods.exchange import Ask, Replies
 from fedge_admin.simulation.exchange import Exchange
 from fedge_admin.simulation.fleet import VirtualFleet
 from fedge_admin.simulation.options import Conditions, Options
@@ -51,7 +51,7 @@ class Run:
         chosen = self.checkpoints.get("best", self.checkpoints["last"])
         return chosen.round, {"schema": self.checkpoints["first"].blobs["schema"], "model": chosen.blobs["model"]}
 
-    async def _ask(self, ask: Ask) -> list[Reply]:
+    async def _ask(self, ask: Ask) -> Replies:
         job, agents, split = self.job, self._agents, self._stage.population.split
         if ask.kind == "describe" and split and split.deals_items:
             # describe() reads the whole dataset, so every further agent would count it again.
@@ -72,7 +72,7 @@ class Run:
         self._committed_at = now
         self.fleet.away.clear()
         committed = [blob for each in self.checkpoints.values() for blob in each.blobs.values()]
-        self._scratch.keep_only([*committed, *self.fleet.kept.values()])
+        self._scratch.keep_only([*committed, *self.fleet.blobs_in_use()])
         return dict(checkpoint.blobs)
 
 

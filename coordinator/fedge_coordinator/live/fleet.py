@@ -8,9 +8,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.link.identity import Subject
-from fedge.v1.fleet_pb2 import CoordinatorMessage, Standing
+from fedge.v1.fleet_pb2 import CoordinatorMessage, Result, Standing
 from fedge_coordinator.rounds.gather import Revoked
 from fedge_coordinator.store.members import MemberStore
 
@@ -48,7 +49,7 @@ class Session:
 class Fleet:
     def __init__(self, members: MemberStore) -> None:
         self.sessions: dict[str, Session] = {}
-        self.exchanges: dict[str, Exchange] = {}
+        self.exchanges: list[Exchange] = []
         self._members = members
         self._unsaved: dict[str, dict[str, Any]] = {}
         self._saving = asyncio.Lock()
@@ -76,7 +77,7 @@ class Fleet:
         if self.expected.pop(session.name, None):
             self._last_return = self.now()
             self.settle()
-        for exchange in list(self.exchanges.values()):
+        for exchange in list(self.exchanges):
             exchange.welcome(session)
 
     def close(self, session: Session, reason: str) -> None:
@@ -85,8 +86,17 @@ class Fleet:
             session.outbox.put_nowait(reason)
             log.info("%s disconnected: %s", session.name, reason)
             self._remember(session, online=False)
-            for exchange in list(self.exchanges.values()):
+            for exchange in list(self.exchanges):
                 exchange.reconsider(session.name)
+
+    def awaiting(self, assignment: str, agent: str) -> "Exchange | None":
+        return next((exchange for exchange in self.exchanges if exchange.awaits(assignment, agent)), None)
+
+    async def deliver(self, agent: str, result: Result, payload: Blob) -> None:
+        """An asynchronous exchange may close while it checks a reply, and then the next one takes it."""
+        while exchange := self.awaiting(result.assignment, agent):
+            if await exchange.deliver(agent, result, payload):
+                return
 
     def is_open(self, session: Session) -> bool:
         return self.sessions.get(session.name) is session
@@ -94,7 +104,7 @@ class Fleet:
     def change_standing(self, session: Session, standing: Standing) -> None:
         session.standing = standing
         self._remember(session, online=True)
-        for exchange in list(self.exchanges.values()):
+        for exchange in list(self.exchanges):
             exchange.reconsider(session.name)
 
     def send(self, agent: str, message: CoordinatorMessage) -> None:
@@ -108,7 +118,7 @@ class Fleet:
         self.expected.pop(agent, None)
         if session := self.sessions.get(agent):
             self.close(session, f"{agent} has been revoked")
-        for exchange in list(self.exchanges.values()):
+        for exchange in list(self.exchanges):
             exchange.feed(Revoked(agent))
 
     def settle(self) -> None:

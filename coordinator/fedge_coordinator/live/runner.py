@@ -18,10 +18,11 @@ from fedge.daemon.logs import about
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Reply
+from fedge.methods.exchange import Ask, Replies
 from fedge.worker.messages import Request
 from fedge_coordinator import metrics
-from fedge_coordinator.live.exchange import Exchange, JobContext
+from fedge_coordinator.live.assignments import JobContext
+from fedge_coordinator.live.exchange import Exchange
 from fedge_coordinator.live.fleet import Fleet
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.spool import Spool
@@ -113,6 +114,9 @@ class JobRunner:
                 raise
             log.exception("job %s hit a fault in fedge", self.stored.id)
             return "failed", f"a fault in fedge ({error!r}); see the coordinator's log, then `fedge job resume`"
+        finally:
+            for lingering in [each for each in self._with.fleet.exchanges if each.context.id == self.stored.id]:
+                lingering.end()
         return "completed", step
 
     def _load(self) -> tuple[Plan, JobContext]:
@@ -157,7 +161,7 @@ class JobRunner:
         self._spool.turn_over()
         return stored
 
-    async def _ask(self, ask: Ask, context: JobContext) -> list[Reply]:
+    async def _ask(self, ask: Ask, context: JobContext) -> Replies:
         self.round = ask.round
         exchange = Exchange(self._with.fleet, context, ask, self._tally)
         self._check_room(exchange)

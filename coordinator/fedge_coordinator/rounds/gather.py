@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Reply
+from fedge.methods.exchange import Ask, Replies, Reply
 from fedge.seeds import derive_seed
 from fedge.text import count, duration, listing
 
@@ -75,7 +75,7 @@ class Reject:
 
 @dataclass(frozen=True, slots=True)
 class Close:
-    replies: list[Reply]
+    replies: Replies
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,10 +91,11 @@ _NOUNS = {"train": "updates", "evaluate": "evaluations", "describe": "descriptio
 
 class Gather:
     def __init__(self, job: Job, ask: Ask) -> None:
-        self._rules, self._screen, self._noun = job.agents, ask.screen, _NOUNS.get(ask.kind, "replies")
+        self._rules, self._noun = job.agents, _NOUNS.get(ask.kind, "replies")
         self._cohort = (job.agents.per_round if ask.sampled else None) or math.inf
         self._rank: Callable[[str], int] = lambda agent: derive_seed(job.seed, "cohort", ask.round, agent)
-        self._only = ask.only
+        self._ask = ask
+        self._grace = 0 if ask.is_asynchronous else job.agents.grace
         self.quorum = ask.quorum or job.agents.min
         self.is_over = False
         # An invited agent is in exactly one of working, silent and accepted. Working is ordered by last sign of life.
@@ -147,7 +148,7 @@ class Gather:
     def _note(self, event: Event, now: float) -> list[Action]:
         match event:
             case Available(agents):
-                agents = [agent for agent in agents if self._only is None or agent in self._only]
+                agents = [agent for agent in agents if self._ask.only is None or agent in self._ask.only]
                 self._available.update(agents)
                 for agent in agents:
                     self._resting_until.pop(agent, None)
@@ -189,19 +190,23 @@ class Gather:
     def _close_if_done(self, now: float) -> list[Action]:
         actions: list[Action] = []
         if len(self.accepted) >= self.quorum:
-            if self._rules.grace is not None:
-                self._grace_end = min(self._grace_end, now + self._rules.grace)
+            if self._grace is not None:
+                self._grace_end = min(self._grace_end, now + self._grace)
             if self.working and now < min(self._grace_end, self._deadline):
                 return []
-            actions += [self._reject(agent, reason) for agent, reason in self._screen(self.accepted).items()]
+            actions += [self._reject(agent, reason) for agent, reason in self._ask.screen(self.accepted).items()]
         if len(self.accepted) < self.quorum:
             self._grace_end = math.inf
             return actions
         self.is_over = True
         self.rejected |= dict.fromkeys(self.silent, f"silent for over {duration(self._rules.patience)}")
-        self.rejected |= dict.fromkeys(self.working, "too slow for the job's grace or deadline")
+        replies = Replies(self.accepted[agent] for agent in sorted(self.accepted))
+        if self._ask.is_asynchronous:
+            replies.unfinished = tuple(self.working)
+        else:
+            self.rejected |= dict.fromkeys(self.working, "too slow for the job's grace or deadline")
         self.rejected = {agent: reason for agent, reason in self.rejected.items() if agent not in self.accepted}
-        return [*actions, Close([self.accepted[agent] for agent in sorted(self.accepted)])]
+        return [*actions, Close(replies)]
 
     def _fill_quorum(self, now: float) -> list[Action]:
         missed_deadline = now >= self._deadline and bool(self.working)
@@ -223,7 +228,9 @@ class Gather:
     def _invite(self, room: float, now: float) -> Invite:
         chosen = sorted(self._invitable)
         if room < len(chosen):
-            chosen = sorted(chosen, key=lambda agent: (agent in self.rejected, self._rank(agent)))[: int(room)]
+            earlier = self._ask.earlier
+            chosen.sort(key=lambda agent: (agent in self.rejected, agent not in earlier, self._rank(agent)))
+            del chosen[int(room) :]
         self._invitable.difference_update(chosen)
         for agent in chosen:
             self.working[agent], self._try_of[agent] = now, self._failed_tries + 1

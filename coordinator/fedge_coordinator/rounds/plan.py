@@ -17,6 +17,7 @@ from fedge.methods.exchange import Ask, Reply, Script
 from fedge.tensors.layout import BadPayload
 from fedge.tensors.model import Model
 from fedge_coordinator.rounds import stopping
+from fedge_coordinator.rounds.compressing import Compressing, Downlink
 from fedge_coordinator.rounds.explosions import find_explosions, remember
 from fedge_coordinator.rounds.pooling import check_evaluation, pool_evaluations, pool_metrics
 
@@ -30,7 +31,7 @@ class Checkpoint:
     """All that is needed to go on after a round. Round 0 holds the first weights."""
 
     round: int
-    # "model", "schema" in round 0, the method's state, and any first values of "private" tensors.
+    # "model", "schema" in round 0, the method's state, the Downlink's, and any first values of "private" tensors.
     blobs: Mapping[str, Blob]
     # JSON: "norms", the recently accepted ones, "best", the round and value of the job's metric, and stopping's.
     memo: Mapping[str, Any] = field(default_factory=dict)
@@ -84,19 +85,24 @@ def _play_round(
     state = {name.removeprefix(STATE_PREFIX): b for name, b in last.blobs.items() if name.startswith(STATE_PREFIX)}
     private = {name: blob for name, blob in last.blobs.items() if name == "private"}
     inputs = {"schema": schema, **private}
-    training = _training(job, number, model, inputs, norms)
-    outcome = yield from job.method.run_round(Round(number, model, state, training, new_file, job.seed))
+    training_at = partial(_training, job, inputs=inputs, norms=norms)
+    this = Round(number, model, state, training_at(number, model), new_file, training_at, job.seed)
+    transfers = Compressing(job, model, Downlink.load(last.blobs), new_file)
+    outcome = yield from transfers.run(number, job.method.run_round(this))
     trained, metrics = {update.agent for update in outcome.updates}, pool_metrics(outcome.updates, "train_")
     memo = {**last.memo, "norms": remember(norms, outcome.updates), **stopping.judge_loss(rules, last.memo, metrics)}
     is_last, evaluations = bool(stopping.ending(job, number, memo)), []
     if is_last or (rules.every and number % rules.every == 0 and trained - no_test_data):
-        replies = yield _evaluation(job, number, outcome.model, inputs, is_last)
+        ask = transfers.wrap(_evaluation(job, number, outcome.model, inputs, is_last))
+        # In an asynchronous job the others are busy with their next update.
+        replies = yield replace(ask, only=frozenset(trained)) if job.method.is_asynchronous and not is_last else ask
         evaluations = [reply for reply in replies if reply.samples]
         no_test_data.update(reply.agent for reply in replies if not reply.samples and reply.agent in trained)
     metrics |= pool_evaluations(evaluations) | {n: v if math.isfinite(v) else None for n, v in outcome.metrics.items()}
     memo |= stopping.judge_metric(rules, memo, number, metrics, bool(evaluations))
     blobs = {"model": outcome.model.blob, **{STATE_PREFIX + name: blob for name, blob in outcome.state.items()}}
-    return Commit(Checkpoint(number, blobs | private, memo), outcome.updates, evaluations, metrics, outcome.details)
+    blobs |= private | transfers.downlink.to_commit()
+    return Commit(Checkpoint(number, blobs, memo), outcome.updates, evaluations, metrics, outcome.details)
 
 
 def _first_weights(job: Job, built: Blob, new_file: Callable[[], Path]) -> dict[str, Blob]:

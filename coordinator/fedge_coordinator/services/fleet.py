@@ -63,7 +63,7 @@ class FleetService(Service):
         with self._counted(caller):
             while want := await read(context):
                 exchange = await self._still_awaiting(want.assignment, caller, context)
-                if not (blob := exchange.blob_for(caller.name, want.digest)):
+                if not (blob := exchange.assignments.blob(caller.name, want.digest)):
                     await context.abort(StatusCode.NOT_FOUND, "that blob is not part of the assignment")
                 if want.length > CHUNK_BYTES or want.offset + want.length > blob.size:
                     raise BadInput("that range is too long, or lies outside the blob")
@@ -77,14 +77,15 @@ class FleetService(Service):
             exchange = await self._still_awaiting(result.assignment, caller, context)
             if not self._admits(exchange, caller.name, result):
                 await context.abort(StatusCode.NOT_FOUND, "the result was rejected")
-            key, this_call = (exchange.id, caller.name), asyncio.current_task()
+            key, this_call = (result.assignment, caller.name), asyncio.current_task()
             assert this_call
             # The call that a dead link left behind must let go of the file first.
             while older := self._uploads.get(key):
                 await stop(older)
             self._uploads[key] = this_call
             try:
-                await exchange.deliver(caller.name, result, await self._receive(exchange, result, caller, context))
+                payload = await self._receive(result, caller, context)
+                await self._fleet.deliver(caller.name, result, payload)
             except Corrupt as error:
                 await context.abort(StatusCode.DATA_LOSS, str(error))
             except OSError as error:
@@ -97,18 +98,18 @@ class FleetService(Service):
     async def Ping(self, _: pb.PingRequest, context: Context, caller: Subject) -> pb.Welcome:
         return self._welcome().welcome
 
-    async def _receive(self, exchange: Exchange, result: pb.Result, caller: Subject, context: Context) -> Blob:
+    async def _receive(self, result: pb.Result, caller: Subject, context: Context) -> Blob:
         digest, size = result.payload.digest, result.payload.size
-        await self._still_awaiting(exchange.id, caller, context)
-        path, spare = exchange.context.spool.upload(exchange.id, caller.name, digest)
+        exchange = await self._still_awaiting(result.assignment, caller, context)
+        path, spare = exchange.context.spool.upload(result.assignment, caller.name, digest)
         with await in_thread(Arrival, path, digest, size, spare) as arrival:
             await context.write(pb.Offset(offset=arrival.offset))
             while arrival.offset < size and (piece := await read(context)):
-                await self._still_awaiting(exchange.id, caller, context)
+                exchange = await self._still_awaiting(result.assignment, caller, context)
                 arrival.append(data := piece.data)
                 exchange.tally.bytes_up += len(data)
                 await context.write(pb.Offset(offset=arrival.offset))
-            await self._still_awaiting(exchange.id, caller, context)
+            await self._still_awaiting(result.assignment, caller, context)
             if arrival.offset < size:
                 await context.abort(StatusCode.ABORTED, "the upload ended early")
             return arrival.finish()
@@ -116,14 +117,10 @@ class FleetService(Service):
     async def _still_awaiting(self, assignment: str, caller: Subject, context: Context) -> Exchange:
         """Checked for each chunk, which is also a sign of life."""
         self._coordinator.registrar.check(caller)
-        if not (exchange := self._awaiting(assignment, caller.name)):
+        if not (exchange := self._fleet.awaiting(assignment, caller.name)):
             await context.abort(StatusCode.NOT_FOUND, "no such assignment is open for this agent")
         exchange.feed(Alive(caller.name))
         return exchange
-
-    def _awaiting(self, assignment: str, agent: str) -> Exchange | None:
-        exchange = self._fleet.exchanges.get(assignment)
-        return exchange if exchange and exchange.gather.awaits(agent) else None
 
     def _admits(self, exchange: Exchange, agent: str, result: pb.Result) -> bool:
         fields_bytes = result.ByteSize() - len(result.payload.data)
@@ -158,24 +155,24 @@ class FleetService(Service):
             self._fleet.close(session, "its connection ended")
 
     async def _take_result(self, agent: str, result: pb.Result) -> None:
-        if (exchange := self._awaiting(result.assignment, agent)) and self._admits(exchange, agent, result):
+        if (exchange := self._fleet.awaiting(result.assignment, agent)) and self._admits(exchange, agent, result):
             payload = Blob.of(result.payload.data)
             if (payload.digest, payload.size) != (result.payload.digest, min(result.payload.size, INLINE_BYTES)):
                 return exchange.feed(Failed(agent, "its payload does not match its digest"))
             exchange.tally.bytes_up += payload.size
-            await exchange.deliver(agent, result, payload)
+            await self._fleet.deliver(agent, result, payload)
         return None
 
     def _take_heartbeat(self, agent: str, held: pb.Heartbeat.Held) -> None:
         runner = self._coordinator.scheduler.runners.get(held.job)
-        if exchange := self._awaiting(held.assignment, agent):
+        if exchange := self._fleet.awaiting(held.assignment, agent):
             exchange.feed(Alive(agent, held.progress[:100]))
-        # Work of the current round is left alone: after a restart it is about to be asked for again.
-        elif not runner or runner.round > held.round:
+        # Work of the current round, or of any in an asynchronous job, may be about to be asked for again.
+        elif not runner or (runner.round > held.round and not runner.job.method.is_asynchronous):
             self._fleet.send(agent, pb.CoordinatorMessage(withdrawal=pb.Withdrawal(assignment=held.assignment)))
 
     def _take_failure(self, agent: str, failure: pb.Failure) -> None:
-        if exchange := self._awaiting(failure.assignment, agent):
+        if exchange := self._fleet.awaiting(failure.assignment, agent):
             exchange.feed((Declined if failure.declined else Failed)(agent, failure.reason[:_MAX_REASON]))
 
     def _take_log(self, agent: str, log: pb.Log) -> None:

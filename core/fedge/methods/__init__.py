@@ -8,6 +8,7 @@ from fedge.methods.base import Method, Outcome, Round
 from fedge.methods.fedavg import Aggregation, FedAvg
 from fedge.methods.fedavgm import FedAvgM
 from fedge.methods.fedbn import FedBN
+from fedge.methods.fedbuff import FedBuff
 from fedge.methods.fedprox import FedProx
 from fedge.methods.gossip import Gossip
 from fedge.methods.krum import MultiKrum
@@ -30,6 +31,7 @@ METHODS: dict[str, type[Method]] = {
     "median": Median,
     "trimmed_mean": TrimmedMean,
     "multi_krum": MultiKrum,
+    "fedbuff": FedBuff,
     "gossip": Gossip,
 }
 

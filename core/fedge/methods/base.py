@@ -32,6 +32,8 @@ class Round:
     training: Ask
     # A new path for a blob that the method writes.
     new_file: Callable[[], Path]
+    # The usual request as it was in an earlier round, with that round's model.
+    training_at: Callable[[int, Model], Ask]
     seed: int = 0
 
 
@@ -56,6 +58,11 @@ class Method(Settings):
     inherited: ClassVar[tuple[str, ...]] = ()
     # Patterns added to `[model] private`.
     private: ClassVar[tuple[str, ...]] = ()
+    # Whether agents may still be working on earlier rounds.
+    is_asynchronous: ClassVar[bool] = False
+    # How coarsely `compression = "auto"` may round, in root mean squares of a tensor's change. This default suits
+    # any method; a plain mean can take far more, since it does not mind in which round a change arrives.
+    coarsest_step: ClassVar[float] = 1 / 16
 
     @property
     def fewest_agents(self) -> int:

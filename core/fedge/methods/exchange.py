@@ -40,11 +40,28 @@ class Ask:
     # What one agent gets on top of `inputs`. It must be the same if this round is played again.
     inputs_for: Callable[[str], Mapping[str, Blob]] = lambda agent: {}
 
+    # Close as soon as the quorum is in, and leave the others working. The next Ask says, under `earlier`, which of
+    # them are to go on with what they were asked before.
+    is_asynchronous: bool = False
+    earlier: Mapping[str, "Ask"] = field(default_factory=dict)
+    # Given the digest of a model that an agent has, what turns that into its "model" input, if anything smaller does.
+    patch_from: Callable[[str], Blob | None] = lambda digest: None
+
+    def of(self, agent: str) -> "Ask":
+        return self.earlier.get(agent, self)
+
     def inputs_of(self, agent: str) -> dict[str, Blob]:
         return {**self.inputs, **self.inputs_for(agent)}
 
 
+class Replies(list[Reply]):
+    """Those that count, sorted by agent."""
+
+    # After an asynchronous exchange, the agents that are still working.
+    unfinished: tuple[str, ...] = ()
+
+
 T = TypeVar("T")
-# Code that yields each Ask and is sent the accepted replies, sorted by agent. It does no I/O but on blobs, so
+# Code that yields each Ask and is sent its replies. It does no I/O but on blobs, so
 # the coordinator and a local run drive the very same script.
-Script = Generator[Ask, list[Reply], T]
+Script = Generator[Ask, Replies, T]

@@ -35,6 +35,8 @@ class FedAvg(Aggregation):
     weighting: Annotated[Literal["samples", "equal"], AnyCase] = "samples"
     max_share: float = Field(1, ge=1e-6, le=1)
 
+    coarsest_step = 3.0
+
     @property
     def fewest_agents(self) -> int:
         return math.ceil(1 / self.max_share - 1e-9)

@@ -31,6 +31,9 @@ _NEEDS_SGD = "scaffold needs plain SGD with no momentum and one learning rate ab
 class Scaffold(FedAvg):
     server_lr: float = Field(1, gt=0)
 
+    # The coordinator and the device each work out its control from the update, and must nearly agree.
+    coarsest_step = 1 / 16
+
     def check_job(self, job: "Job") -> None:
         if not job.train.optimizer.endswith("sgd") or job.train.momentum or job.train.lr == 0:
             raise ValueError(f"{_NEEDS_SGD}, as it estimates gradients from the distance moved; change [train]")

@@ -17,6 +17,8 @@ class ServerOptimizer(FedAvg):
 
     server_lr: float = Field(1, gt=0)
 
+    coarsest_step = 1.0
+
     @abstractmethod
     def step(self, change: Array, moments: dict[str, Array]) -> Array:
         """Update `moments`, which start at zero, and return the step before `server_lr` scales it."""

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from fedge import facts, scores
+from fedge import compression, facts, scores
 from fedge.errors import FedgeError
 from fedge.job import Job, parse_job
 from fedge.seeds import derive_seed
@@ -42,6 +42,9 @@ class TaskRunner:
     def run(self, request: Request, inputs: Files, outputs: Files) -> Report:
         if request.kind == "probe":
             outputs["result"].write(_probe(_choose_device(self._setup.device)).encode())
+            return Report()
+        if request.kind == "patch":
+            compression.write_patched(inputs["model"].read(), inputs["patch"].read(), outputs["result"])
             return Report()
         steps = {
             "describe": self._describe,
@@ -118,8 +121,13 @@ class TaskRunner:
         self._model.zero_grad()
         weights = self._weights()
         layout.check_matches(self._layout(weights))
-        weights.write(layout, outputs["result"])
-        if to_keep := weights.private | local.to_keep():
+        to_keep = weights.private | local.to_keep()
+        if codec := request.options.get("codec"):
+            seed = derive_seed(self._job.seed, "codec", request.round, self._agent)
+            to_keep |= weights.write_compressed(layout, inputs["model"], kept, codec, seed, outputs["result"])
+        else:
+            weights.write(layout, outputs["result"])
+        if to_keep:
             outputs["kept"].write(safetensors.torch.save(_snapshot(to_keep)))
         return Report(samples, metrics)
 
@@ -141,7 +149,8 @@ class TaskRunner:
 
         self._load(inputs)
         private = self._weights().private
-        graph, error = export_onnx(self._model, self._task.example_input(), private, request.options["metadata"])
+        metadata = self._task.export_metadata() | request.options["metadata"]
+        graph, error = export_onnx(self._task.export_model(self._model), self._task.example_input(), private, metadata)
         outputs["result"].write(graph)
         return Report(metrics={"largest_difference": error})
 

@@ -1,0 +1,120 @@
+"""The coordinator's half of `[transfer]`. It wraps a method, which sees whole models and whole updates."""
+
+import itertools
+import json
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from fedge.blob import Blob, BlobWriter
+from fedge.compression import Codec, codec_for, feeds_back, quantiser
+from fedge.job import Job
+from fedge.methods.base import Outcome
+from fedge.methods.exchange import Ask, Reply, Script
+from fedge.tensors import patch
+from fedge.tensors.layout import Layout
+from fedge.tensors.model import Model
+
+# An agent applies each patch in turn, so beyond this many it takes the whole model even if that is larger.
+_MOST_PATCHES = 100
+
+
+@dataclass(frozen=True)
+class Downlink:
+    """The latest changes to the global model, committed with it."""
+
+    # "patches", end to end and oldest first, and the "residual" that the newest left out.
+    blobs: Mapping[str, Blob] = field(default_factory=dict)
+    # The digest of each model that they pass through, and where in the patches it stands.
+    stops: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, blobs: Mapping[str, Blob]) -> Self:
+        stops = json.loads(blobs["stops"].read()) if "stops" in blobs else {}
+        return cls({name: blobs[name] for name in ("patches", "residual") if name in blobs}, stops)
+
+    def to_commit(self) -> dict[str, Blob]:
+        return {**self.blobs, **({"stops": Blob.of(json.dumps(self.stops).encode())} if self.stops else {})}
+
+    def between(self, held: str, wanted: str) -> Blob | None:
+        if held in self.stops and self.stops[held] < self.stops.get(wanted, 0):
+            return self.blobs["patches"].part(self.stops[held], self.stops[wanted])
+        return None
+
+    def advance(
+        self, old: Model, target: Model, codec: Codec, new_file: Callable[[], Path]
+    ) -> tuple[Model, "Downlink"]:
+        """The next global model is the old one with a patch applied, so that every agent has exactly the same."""
+        with (
+            closing(BlobWriter(new_file())) as model,
+            closing(BlobWriter(new_file())) as newest,
+            closing(BlobWriter(new_file())) as residual,
+        ):
+            model.write(old.layout.header)
+            for piece in patch.encode(old.layout, old.blob, target.blob, quantiser(codec), self.blobs.get("residual")):
+                model.write(piece.values.view("u1").data)
+                newest.write(piece.record)
+                residual.write(piece.residual.tobytes() if feeds_back(codec) else b"")
+        new = Model(old.layout, model.finish())
+        # A step can carry a value that was near its type's limit past it.
+        new.check_finite()
+        blobs, stops = self._with(newest.finish(), old.blob, new.blob, new_file())
+        return new, Downlink(blobs | ({"residual": residual.finish()} if residual.size else {}), stops)
+
+    def _with(self, newest: Blob, old: Blob, new: Blob, path: Path) -> tuple[dict[str, Blob], dict[str, int]]:
+        """Older patches are dropped once they add up to more than the model."""
+        earlier = self.blobs.get("patches", Blob.of(b""))
+        end, stops = earlier.size + newest.size, {**self.stops, old.digest: earlier.size}
+        useful = sorted((start, digest) for digest, start in stops.items() if end - start < new.size)[-_MOST_PATCHES:]
+        if not useful:
+            return {}, {}
+        first = useful[0][0]
+        patches = Blob.write(itertools.chain(earlier.chunks(first), newest.chunks()), path)
+        return {"patches": patches}, {digest: start - first for start, digest in useful} | {new.digest: end - first}
+
+
+class Compressing:
+    """One round's transfers."""
+
+    def __init__(self, job: Job, model: Model, downlink: Downlink, new_file: Callable[[], Path]) -> None:
+        self.downlink = downlink
+        self._job, self._model, self._new_file = job, model, new_file
+        self._is_model_shared = False
+
+    def run(self, number: int, method: Script[Outcome]) -> Script[Outcome]:
+        answer: Any = None
+        try:
+            while True:
+                step = method.send(answer)
+                answer = yield self.wrap(step) if isinstance(step, Ask) else step
+        except StopIteration as end:
+            outcome: Outcome = end.value
+        # Where each agent has a model of its own, as in gossip, there is no one change to send to all.
+        if self._is_model_shared and (codec := codec_for(self._job, number, "down")):
+            model, self.downlink = self.downlink.advance(self._model, outcome.model, codec, self._new_file)
+            return replace(outcome, model=model)
+        self.downlink = Downlink()
+        return outcome
+
+    def wrap(self, ask: Ask) -> Ask:
+        earlier = {each.round: each for each in ask.earlier.values()}
+        wrapped = {number: self.wrap(each) for number, each in earlier.items()}
+        ask = replace(ask, earlier={agent: wrapped[each.round] for agent, each in ask.earlier.items()})
+        if (model := ask.inputs.get("model")) and self._job.transfer.compression != "none":
+            self._is_model_shared, downlink = True, self.downlink
+            ask = replace(ask, patch_from=cache(lambda held: downlink.between(held, model.digest)))
+        if ask.kind == "train" and (codec := codec_for(self._job, ask.round, "up")):
+            return self._with_compressed_replies(ask, codec, self._model.layout)
+        return ask
+
+    def _with_compressed_replies(self, ask: Ask, codec: Codec, layout: Layout) -> Ask:
+        def check(reply: Reply) -> Reply:
+            patch.check_is_one(layout, reply.payload)
+            whole = patch.apply(layout, ask.inputs_of(reply.agent)["model"], reply.payload)
+            return ask.check(replace(reply, payload=Blob.write(whole, self._new_file())))
+
+        options = {**ask.options, "codec": codec}
+        return replace(ask, options=options, max_reply_bytes=patch.most_bytes(layout), check=check)
