@@ -11,6 +11,7 @@ import onnxruntime
 import psutil
 import pytest
 
+from fedge.methods import METHODS
 from fedge_admin.simulation import simulate
 from support.commands import command_line, eventually, run
 from support.jobs import write_job, write_site
@@ -46,6 +47,7 @@ def test_the_command_exports_the_best_round_and_compares_whatever_the_pool(tmp_p
     alike = simulate(job, job, agents=40, split="labels:1", workers=1, quiet=True)
     assert [record["metrics"] for record in alike["rounds"]] == [record["metrics"] for record in result["rounds"]]
     assert json.loads((tmp_path / "job.json").read_text())["rounds"] == result["rounds"]
+    assert "agent-40" in (tmp_path / "report.html").read_text()
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert session.get_modelmeta().custom_metadata_map["fedge.round"] == str(result["best"]["round"])
     comparison = result["comparison"]
@@ -108,6 +110,16 @@ def test_faults_of_some_agents_leave_the_others_their_round(tmp_path):
     assert "AssertionError at task.py" in reasons["bug"] and "died" in reasons["crash"] and "NaN" in reasons["nan"]
     assert [record["agents"] for record in result["rounds"]] == [["a", "b"], ["a", "b", "crash"]]
     assert result["state"] == "failed" and result["reason"].startswith("round 3: 3 tries")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", sorted(METHODS))
+def test_every_method_learns(tmp_path, method):
+    settings = {"train": {"lr": 0.1, "batch_size": 8}, "params": {"items": 600}, "method": {"name": method}}
+    job = write_job(tmp_path / "job", LEARNER, rounds=15, **settings)
+    result = simulate(job, job, agents=6, workers=1, compare="pooled", quiet=True)
+    assert result["state"] == "completed", result["reason"]
+    assert all(result["comparison"][way]["accuracy"] > 0.7 for way in ("federated", "pooled"))
 
 
 @pytest.mark.parametrize(("split", "agents"), [("iid", 3), ("column:site", None)])

@@ -23,7 +23,7 @@ def simulate(
     agents: Annotated[int | None, _option("N", "Default: 10, or one for each folder or value.")] = None,
     split: Annotated[str | None, _option("HOW", "iid (default), dirichlet:A, labels:K, column:C or folders.")] = None,
     compare: Annotated[str | None, _option("pooled,alone", "Also train on all the data, or on each agent's.")] = None,
-    out: Annotated[Path | None, _option("DIR", "Write job.json, model.safetensors and model.onnx here.")] = None,
+    out: Annotated[Path | None, _option("DIR", "Write the model, job.json and report.html here.")] = None,
     dropout: Annotated[float | None, _option("P", "The chance that an invited agent misses a round.")] = None,
     slow: Annotated[float | None, _option("SHARE", "The share of agents that are slow, such as 0.2.")] = None,
     slowdown: Annotated[float | None, _option("X", "How many times slower they are. Default: 10.")] = None,
@@ -52,24 +52,16 @@ def simulate(
 
 
 def _describe(job: dict[str, Any]) -> str:
-    up, down = (text.size(sum(record[key] for record in job["rounds"])) for key in ("bytes_up", "bytes_down"))
     agents, clock = text.count(job["agents"], "agent"), text.duration(job["virtual_seconds"])
-    parts = [job_view.describe(job), f"{agents} took {clock} on the virtual clock, with {up} up and {down} down."]
-    parts += _comparison(job["comparison"], job["agents"]) if "comparison" in job else []
+    parts = [job_view.describe(job), f"{agents} took {clock} on the virtual clock. TIME is this machine's."]
+    parts += _comparison(job["comparison"]) if "comparison" in job else []
     return "\n\n".join(parts + ([f"Wrote {', '.join(job['files'])}."] if "files" in job else []))
 
 
-def _comparison(comparison: dict[str, Any], agents: int) -> list[str]:
+def _comparison(comparison: dict[str, Any]) -> list[str]:
     if "error" in comparison:
         return [f"Nothing to compare: {comparison['error']}."]
-    rows = [{"trained": way, **comparison[way]} for way in ("pooled", "federated", "alone") if way in comparison]
-    tables = [_all_columns(rows)]
-    if each := comparison.get("agents"):
-        rows = [{"agent": agent, "trained": way, **score} for agent in each for way, score in each[agent].items()]
-        tables.append(_all_columns(rows))
-        tables += [f"{len(each)} of the {agents} agents trained alone."] * (len(each) < agents)
-    return tables
-
-
-def _all_columns(rows: list[dict[str, Any]]) -> str:
-    return table(rows, dict.fromkeys(name for row in rows for name in row))
+    each = comparison.get("agents", {})
+    overall = [{"trained": way.replace("_", " "), **score} for way, score in comparison.items() if way != "agents"]
+    by_agent = [{"agent": agent, "trained": way, **score} for agent in each for way, score in each[agent].items()]
+    return [table(rows, dict.fromkeys(name for row in rows for name in row)) for rows in (by_agent, overall) if rows]

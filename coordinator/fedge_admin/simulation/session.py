@@ -5,6 +5,7 @@ import json
 import queue
 import secrets
 import tempfile
+import time
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -19,14 +20,16 @@ from fedge.tensors.layout import as_state_dict
 from fedge_admin import job_view
 from fedge_admin.job_files import JobFiles, read_job
 from fedge_admin.output import note
+from fedge_admin.report.page import render
 from fedge_admin.simulation.compare import compare
 from fedge_admin.simulation.options import Options
 from fedge_admin.simulation.population import populate
 from fedge_admin.simulation.run import Run
 from fedge_admin.simulation.stage import Stage
+from fedge_coordinator.rounds.summary import summarise
 
 View = dict[str, Any]
-_EXPORTS = ("job.json", "model.safetensors", "model.onnx")
+_EXPORTS = ("job.json", "report.html", "model.safetensors", "model.onnx")
 
 
 def simulate(
@@ -65,19 +68,20 @@ async def _simulate(
         if len(population.agents) < job.agents.min:
             agents = text.count(len(population.agents), "agent")
             raise BadInput(
-                f"{agents} cannot reach the job's quorum of {job.agents.min}; lower [agents] min, or add some"
+                f"{agents} cannot reach the job's quorum of {job.agents.min}; add some, or lower [agents] min"
             )
         if out:
             out.mkdir(parents=True, exist_ok=True)
         with Stage(files, population, Path(name), say) as stage:
             stage.start_pool(options)
             run = Run(stage, job, population.agents, options)
-            view = partial(_view, f"sim-{secrets.token_hex(4)}", stage, run)
+            view = partial(_view, f"sim-{secrets.token_hex(4)}", text.timestamp(time.time()), stage, run)
             try:
-                await run.play(on_step=lambda kind: publish(view("running", f"round {run.round}: {kind}")))
-                result = view("completed", f"all {text.count(job.rounds, 'round')} done")
+                reason = await run.play(on_step=lambda kind: publish(view("running", f"round {run.round}: {kind}")))
+                result = view("completed", reason)
             except FedgeError as error:
                 result = view("failed", str(error))
+            result["summary"] = summarise(_on_the_virtual_clock(run))
             if options.compare and result["state"] == "completed":
                 publish(result | {"state": "running", "reason": f"comparing with {' and '.join(options.compare)}"})
                 result["comparison"] = await compare(stage, run, options)
@@ -86,7 +90,7 @@ async def _simulate(
             publish(result)
 
 
-def _view(job_id: str, stage: Stage, run: Run, state: str, reason: str) -> View:
+def _view(job_id: str, started: str, stage: Stage, run: Run, state: str, reason: str) -> View:
     last = run.checkpoints.get("last")
     return {
         "id": job_id,
@@ -96,6 +100,10 @@ def _view(job_id: str, stage: Stage, run: Run, state: str, reason: str) -> View:
         "round": last.round if last else 0,
         "total_rounds": run.job.rounds,
         "best": last.memo.get("best") if last else None,
+        "metric": run.job.evaluate.metric,
+        "method": run.job.method.name,
+        "submitted": started,
+        "submitted_by": "fedge simulate",
         "dataset": run.job.dataset,
         "hash": stage.files.bundle.digest,
         "agents": len(stage.population.agents),
@@ -105,12 +113,17 @@ def _view(job_id: str, stage: Stage, run: Run, state: str, reason: str) -> View:
     }
 
 
+def _on_the_virtual_clock(run: Run) -> list[View]:
+    return [record | {"seconds": record["virtual_seconds"]} for record in run.records]
+
+
 async def _export(stage: Stage, run: Run, result: View, out: Path, say: Callable[[str], None]) -> None:
     """The record and the weights come first, so that a model that ONNX cannot hold loses nothing."""
-    record, weights, graph = paths = [out / name for name in _EXPORTS]
+    record, report, weights, graph = paths = [out / name for name in _EXPORTS]
     for path in paths:
         path.unlink(missing_ok=True)
     record.write_text(json.dumps(result))
+    report.write_text(render(result | {"rounds": _on_the_virtual_clock(run)}), encoding="utf-8")
     if run.records:
         number, blobs = run.exported()
         about = {"job": result["id"], "name": result["name"], "round": number, "version": __version__}
@@ -121,7 +134,7 @@ async def _export(stage: Stage, run: Run, result: View, out: Path, say: Callable
         try:
             graph.write_bytes((await stage.workshop.export(number, blobs, metadata))[0].read())
         except FedgeError as error:
-            if not run.job.model.private and result["state"] == "completed":
+            if not run.job.private and result["state"] == "completed":
                 raise FedgeError(f"wrote {record} and {weights}, but not {graph.name}: {error}") from None
             say(f"{graph.name} was not written: {error}")
     result["files"] = [str(path) for path in paths if path.exists()]
