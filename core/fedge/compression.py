@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 # The name of the residual among the tensors that a device keeps.
 RESIDUAL = "transfer/residual"
-# In root mean squares of a tensor's change. What a step leaves out is sent in later rounds, so steps shrink as
-# later rounds run out, and stay smaller where a device is not in every round.
-_STEP_FOR_EACH_ROUND_LEFT = 0.25
+# In root mean squares of a tensor's change. What a step leaves out is sent in later rounds, so steps shrink in a
+# job's last rounds, and stay smaller in a short job, or where a device is not in every round.
+_LAST_STEPS = (0.5, 1.25, 2.0)
+_STEP_FOR_EACH_ROUND = 1 / 8
 _STEP_WHEN_SAMPLED = 1.0
 
 # JSON, since it travels in an assignment's options.
@@ -39,7 +40,9 @@ def codec_for(job: "Job", number: int, direction: Literal["up", "down"]) -> Code
     """None for exact."""
     match job.transfer.compression:
         case "auto":
-            step = min(job.method.coarsest_step, _STEP_FOR_EACH_ROUND_LEFT * (job.rounds - number + 1))
+            step = min(
+                job.method.coarsest_step, _STEP_FOR_EACH_ROUND * job.rounds, *_LAST_STEPS[job.rounds - number :][:1]
+            )
             is_sampled = job.agents.per_round is not None and direction == "up"
             return {"name": "nearest", "step": min(step, _STEP_WHEN_SAMPLED) if is_sampled else step}
         case "float16":

@@ -46,7 +46,7 @@ def test_every_side_holds_the_same_bits_through_missed_rounds_and_restarts(fleet
         held = fleet.weights(job, record["round"] - 1)["weight"].astype(np.float64).sum()
         seen = [site["metrics"]["train_seen"] for site in record["sites"].values() if "samples" in site]
         assert seen == [pytest.approx(held, rel=1e-12)] * 2
-    assert max(each["bytes_up"] + each["bytes_down"] for each in rounds[5:11]) < MODEL_BYTES / 4
+    assert max(each["bytes_up"] + each["bytes_down"] for each in rounds[6:11]) < MODEL_BYTES / 4
     first, last = fleet.weights(job, 0), fleet.weights(job)
     assert np.array_equal(first["frozen"], last["frozen"]) and last["statistic"] == pytest.approx(1.6)
     assert np.std(last["weight"] - first["weight"]) == pytest.approx(np.sqrt(16 / 2) / 100, rel=0.05)
