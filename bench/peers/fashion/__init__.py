@@ -1,0 +1,1 @@
+"""Fashion-MNIST in both of Flower's runtimes, for slow_link.py."""
