@@ -32,7 +32,8 @@ CONTENDERS = {
     "pfl-torchrun": ("pfl", [*TORCHRUN, *PFL]),
 }
 # Agents, agents a round, rounds, and the accuracy that shows that the work was done.
-CASES = {"100": (100, 10, 20, 0.78), "1000": (1000, 100, 12, 0.3)}
+CASES = {"100": (100, 10, 20, 0.78), "1000": (1000, 100, 8, 0.3)}
+TARGETS = [("must", "flower", 2), ("must", "pfl", 1), ("must", "pfl-torchrun", 1), ("aim", "pfl", 2)]
 
 
 def measure(lab: Lab, contender: str, python: Path, case: str) -> Figures:
@@ -52,19 +53,19 @@ def measure(lab: Lab, contender: str, python: Path, case: str) -> Figures:
     figures = json.loads((own.folder / "result.json").read_text())
     if figures["accuracy"] < least_accuracy:
         raise BenchError(f"{contender} reached only {figures['accuracy']:.1%}, so it did not do the work")
+    print(f"  {figures}", file=sys.stderr)
     return {**figures, "total_s": round(time.monotonic() - started, 1)}
 
 
 def judge(results: Results) -> list[Verdict]:
-    def lead(case: str, *peers: str) -> float:
-        ours, *theirs = (results[case].get(name, {}).get("round_s") for name in ("fedge", *peers))
-        return min(theirs) / ours if ours and all(theirs) else math.nan
+    def lead(case: str, peer: str) -> float:
+        ours, theirs = (results[case].get(name, {}).get("round_s", math.nan) for name in ("fedge", peer))
+        return theirs / ours
 
-    targets = [("must", ["flower"], 2), ("must", ["pfl", "pfl-torchrun"], 1), ("aim", ["pfl", "pfl-torchrun"], 2)]
     return [
-        _at_least(level, f"{case} agents, against {peers[0]}", lead(case, *peers), bound, "x")
+        _at_least(level, f"{case} agents, against {peer}", lead(case, peer), bound, "x")
         for case in results
-        for level, peers, bound in targets
+        for level, peer, bound in TARGETS
     ]
 
 

@@ -49,6 +49,9 @@ def main() -> None:
     )
     if os.environ.get("RANK", "0") == "0":
         work.report(clock.ends, module)
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import chain, count, islice
 from typing import Any
 
@@ -16,6 +17,7 @@ from fedge.training.nested import map_tensors, tensors_in
 
 # Tensors in memory move to the GPU whole if they take less than this share of what is free there.
 _GPU_SHARE = 0.25
+_GATHERED_BYTES = 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -43,34 +45,45 @@ class Batches:
         return [*sizes[:-1], sizes[-1] + 1] if rest == 1 and full else sizes + [rest] * bool(rest)
 
     def _take(self, steps: int, shuffle: bool) -> Iterator[tuple[Any, Any]]:
-        takes_doubles = any(parameter.dtype == torch.float64 for parameter in self.model.parameters())
-
-        def place(tensor: Tensor) -> Tensor:
-            # NumPy's default is float64 and torch's is float32.
-            dtype = torch.float32 if tensor.dtype == torch.float64 and not takes_doubles else None
-            return tensor.to(self.device, dtype, non_blocking=True)
-
-        for batch in islice(self._source(steps, shuffle), steps):
-            yield split_item(map_tensors(place, batch))
+        return map(split_item, islice(self._source(steps, shuffle), steps))
 
     def _source(self, steps: int, shuffle: bool) -> Iterator[Any]:
         if isinstance(self.data, DataLoader):
             raise FedgeError("dataset() returned a DataLoader; return its Dataset, or define train and evaluate")
         epochs, sizes = math.ceil(steps / self.per_epoch), self._sizes()
         loading: dict[str, Any] = {"num_workers": self.settings.loader_workers, "pin_memory": self._on_gpu}
+        place = partial(map_tensors, self._place)
         if isinstance(self.data, IterableDataset):
             loader = DataLoader(self.data, self.settings.batch_size, **loading)
-            return chain.from_iterable(loader for _ in range(epochs))
+            return map(place, chain.from_iterable(loader for _ in range(epochs)))
         # The order has a generator of its own, so that it is the same however the batches are then made.
         generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
         items = len(self.data)
         orders = (torch.randperm(items, generator=generator) if shuffle else torch.arange(items) for _ in count())
         if in_memory := self._in_memory():
             columns, rows = in_memory
-            batches = (batch for order in orders for batch in rows[order].to(columns[0].device).split(sizes))
-            return ([self._pinned(column.index_select(0, batch)) for column in columns] for batch in batches)
+            return chain.from_iterable(self._gather(columns, rows[order], sizes) for order in orders)
         sampler = islice((batch.tolist() for order in orders for batch in order.split(sizes)), steps)
-        return iter(DataLoader(self.data, batch_sampler=sampler, **loading))
+        return map(place, DataLoader(self.data, batch_sampler=sampler, **loading))
+
+    def _gather(self, columns: list[Tensor], rows: Tensor, sizes: list[int]) -> Iterator[tuple[Tensor, ...]]:
+        """Several small batches at a time, since each call into torch costs more than copying one."""
+        row_bytes = sum(column.nbytes for column in columns) / len(columns[0])
+        together = math.ceil(_GATHERED_BYTES / (1 + row_bytes * sizes[0]))
+        groups = [sizes[start : start + together] for start in range(0, len(sizes), together)]
+        for group, chosen in zip(groups, rows.to(columns[0].device).split(list(map(sum, groups))), strict=True):
+            gathered = (self._place(self._pinned(column.index_select(0, chosen))) for column in columns)
+            # Unlike those of split(), these parts may be changed in place, as a model may do with its input.
+            yield from zip(*(column.unsafe_split_with_sizes(group) for column in gathered), strict=True)
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        # NumPy's default is float64 and torch's is float32.
+        dtype = torch.float32 if tensor.dtype == torch.float64 and not self._takes_doubles else None
+        return tensor.to(self.device, dtype, non_blocking=True)
+
+    @cached_property
+    def _takes_doubles(self) -> bool:
+        return any(parameter.dtype == torch.float64 for parameter in self.model.parameters())
 
     def _in_memory(self) -> tuple[list[Tensor], Tensor] | None:
         """Columns and row numbers, if a batch can be one indexing operation rather than a call for each item."""

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from fedge.training.batches import Batches, batch_size
 from fedge.training.nested import call_model
@@ -16,7 +17,7 @@ def train(task: "Task", model: nn.Module, data: Any) -> dict[str, float]:
     batches = Batches(data, task.settings, task.device, model)
     steps = task.settings.steps or (task.settings.epochs or 1) * batches.per_epoch
     optimizer, half = task.optimizer(model), _half_precision(task)
-    scaler = torch.amp.GradScaler(enabled=half == torch.float16)
+    scaler = torch.amp.GradScaler() if half == torch.float16 else None
     total, seen = torch.zeros((), device=task.device), 0
     model.train()
     for step, (inputs, target) in enumerate(batches.shuffled(steps), start=1):
@@ -25,15 +26,29 @@ def train(task: "Task", model: nn.Module, data: Any) -> dict[str, float]:
                 loss = task.loss(call_model(model, inputs), target)
         else:
             loss = task.loss(call_model(model, inputs), target)
-        optimizer.zero_grad()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
+        _zero_grad(optimizer)
+        if scaler:
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            loss.backward()
+            optimizer.step()
         size = batch_size(inputs, target)
         total.add_(loss.detach(), alpha=size)
         seen += size
         task.progress(step, steps)
     return {"loss": total.item() / seen}
+
+
+def _zero_grad(optimizer: Optimizer) -> None:
+    if type(optimizer).zero_grad is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    # What torch's own does, without the profiler's and compiler's wrappers, which show in small batches.
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def _half_precision(task: "Task") -> torch.dtype | None:
