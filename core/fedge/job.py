@@ -131,6 +131,14 @@ class Job(Settings):
     evaluate: Evaluate = Evaluate()
     params: dict[str, Any] = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _completed_by_its_task(cls, tables: Any) -> Any:
+        task = tables.get("task") if isinstance(tables, dict) else None
+        if isinstance(task, str) and task in BUILT_IN and hasattr(schema := _params_of(task), "complete_job"):
+            return schema.complete_job(tables)
+        return tables
+
     @field_validator("task")
     @classmethod
     def _names_a_task(cls, task: str) -> str:
@@ -157,8 +165,7 @@ class Job(Settings):
         return self
 
     def _check_built_in_params(self) -> None:
-        package = BUILT_IN[self.task].location.rpartition(".")[0]
-        params = validate(importlib.import_module(f"{package}.params").Params, self.params, "params")
+        params = validate(_params_of(self.task), self.params, "params")
         if hasattr(params, "check_job"):
             params.check_job(self)
 
@@ -169,6 +176,10 @@ class Job(Settings):
     def with_files(self, files: Mapping[str, bytes]) -> Self:
         """The job once its method has read what it needs from the job's folder."""
         return self.model_copy(update={"method": self.method.with_files(files)}) if self.method.files else self
+
+
+def _params_of(built_in: str) -> Any:
+    return importlib.import_module(BUILT_IN[built_in].location.rpartition(".")[0] + ".params").Params
 
 
 def parse_job(data: bytes) -> Job:

@@ -28,6 +28,8 @@ class Task(ABC):
     device: torch.device
     #: Call as `self.progress(step, steps)` from your own loop, to show in `fedge job show`.
     progress: Callable[[int, int], None]
+    #: Patterns of tensors that start untrained if `[model] weights` lacks them, such as a head.
+    new_tensors: tuple[str, ...] = ()
     _reported_input: Any = None
     _statistics: Statistics | None = None
 

@@ -10,6 +10,7 @@ from fedge.methods.fedavgm import FedAvgM
 from fedge.methods.fedbn import FedBN
 from fedge.methods.fedbuff import FedBuff
 from fedge.methods.fedprox import FedProx
+from fedge.methods.fedreid import FedReID
 from fedge.methods.gossip import Gossip
 from fedge.methods.krum import MultiKrum
 from fedge.methods.scaffold import Scaffold
@@ -27,6 +28,7 @@ METHODS: dict[str, type[Method]] = {
     "fedadam": FedAdam,
     "fedyogi": FedYogi,
     "fedadagrad": FedAdagrad,
+    "fedreid": FedReID,
     "scaffold": Scaffold,
     "median": Median,
     "trimmed_mean": TrimmedMean,

@@ -9,7 +9,10 @@ class BuiltIn(NamedTuple):
     version: int
 
 
-BUILT_IN: dict[str, BuiltIn] = {}
+BUILT_IN: dict[str, BuiltIn] = {
+    "images": BuiltIn("fedge.tasks.images.task:Images", 1),
+    "reid": BuiltIn("fedge.tasks.reid.task:Reid", 1),
+}
 
 
 def task_version(task: str) -> int:

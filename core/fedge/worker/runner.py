@@ -98,7 +98,7 @@ class TaskRunner:
         if not weights.shared:
             raise FedgeError("the model has no tensors to share")
         if "weights" in inputs:
-            private = weights.warm_start(inputs["weights"], self._job.model.fresh)
+            private = weights.warm_start(inputs["weights"], self._job.model.fresh, self._task.new_tensors)
             if self._job.private:
                 # The file's private tensors, for devices to start from, go before the model, with their length.
                 packed = safetensors.torch.save(private) if private else b""

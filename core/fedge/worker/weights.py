@@ -80,7 +80,7 @@ class Weights:
             if not in_place:
                 tensor.copy_(target)
 
-    def warm_start(self, file: BinaryIO, fresh: Sequence[str]) -> dict[str, Tensor]:
+    def warm_start(self, file: BinaryIO, fresh: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Tensor]:
         """Take every shared tensor from a safetensors file, and return its private ones, all but the `fresh`."""
         try:
             stored = safetensors.torch.load(file.read())
@@ -89,7 +89,7 @@ class Weights:
         aliases = {name: alias for alias, name in self.ties.items() if alias in stored}
         for name, tensor in self.shared.items():
             source = stored.get(name, stored.get(aliases.get(name, name)))
-            if matches(name, fresh) or (source is None and name.endswith("num_batches_tracked")):
+            if matches(name, fresh) or (source is None and matches(name, [*optional, "*num_batches_tracked"])):
                 continue
             if source is None or source.shape != tensor.shape:
                 found = "is not there" if source is None else f"has shape {tuple(source.shape)}"

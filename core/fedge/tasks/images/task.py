@@ -1,0 +1,99 @@
+import json
+import unicodedata
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedge.errors import FedgeError
+from fedge.seeds import derive_seed
+from fedge.task import Task
+from fedge.tasks.images.params import Params
+from fedge.tasks.vision.cache import CachedImages
+from fedge.tasks.vision.files import find_folder, folders_in, images_in
+from fedge.tasks.vision.inputs import Prepare, example_pixels, input_metadata
+from fedge.tasks.vision.networks import backbone
+
+_TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
+
+
+class Images(Task):
+    new_tensors = ("head",)
+    # By split: how many files were left out, and why.
+    _skipped: Mapping[str, dict[str, float]] = {}
+
+    def __init__(self) -> None:
+        self._params = Params.model_validate(self.params)
+
+    def describe(self, path: Path) -> dict[str, set[str]]:
+        folders = [folder for root in _roots(path).values() if root for folder in folders_in(root)]
+        if not (classes := {_class_of(folder) for folder in folders if any(images_in(folder))}):
+            raise FedgeError("the dataset has no images in class folders; lay it out as CLASS/ or train/CLASS/")
+        return {"classes": classes}
+
+    def model(self) -> nn.Module:
+        if len(self.schema["classes"]) < 2:
+            raise FedgeError("the devices have only one class between them; give each class a folder of its own")
+        layers, width = backbone(self._params.model, self._params.image_size)
+        head = nn.Linear(width, len(self.schema["classes"]))
+        return nn.Sequential(OrderedDict(prepare=Prepare(self._params), **layers, head=head))
+
+    def dataset(self, path: Path, split: str) -> Any:
+        numbers = {name: number for number, name in enumerate(self.schema["classes"])}
+        files = self._files(path, split)
+        # A device that joined after the classes were agreed may have others.
+        known = {file: numbers[name] for file, name in files.items() if name in numbers}
+        images = CachedImages([*known], [*known.values()], self._params.image_size, self._params.cache_mib * 2**20)
+        skipped = {"unreadable": images.unreadable, "unknown_class": len(files) - len(known)}
+        self._skipped = {**self._skipped, split: {reason: count for reason, count in skipped.items() if count}}
+        return images.fastest()
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(output, target, label_smoothing=self._params.label_smoothing)
+
+    def train(self, model: nn.Module, data: Any) -> dict[str, float]:
+        return super().train(model, data) | self._skipped["train"]
+
+    def evaluate(self, model: nn.Module, data: Any) -> dict[str, float]:
+        return super().evaluate(model, data) | self._skipped["test"]
+
+    def example_input(self) -> Tensor:
+        return example_pixels(self._params.image_size)
+
+    def export_metadata(self) -> dict[str, str]:
+        classes = json.dumps(self.schema["classes"])
+        return input_metadata(self._params.image_size) | {"output": "logits, (batch, classes)", "classes": classes}
+
+    def _files(self, path: Path, split: str) -> dict[Path, str]:
+        """Each with its class."""
+        roots = _roots(path)
+        root = roots[split] or (roots["train"] if self._params.holdout else None)
+        files = {file: _class_of(folder) for folder in (folders_in(root) if root else ()) for file in images_in(folder)}
+        if roots["test"] or not root:
+            return files
+
+        def is_held_out(file: Path) -> bool:
+            # By name, so that an image stays on its side as others come and go.
+            return derive_seed(0, "holdout", file.relative_to(root).as_posix()) % 10**6 < self._params.holdout * 10**6
+
+        return {file: name for file, name in files.items() if is_held_out(file) == (split == "test")}
+
+
+def _roots(path: Path) -> dict[str, Path | None]:
+    """Where each split's class folders are."""
+    train, test = find_folder(path, "train", "training"), find_folder(path, *_TEST_FOLDERS)
+    # Beside other class folders, a `train` or `valid` that has no folders inside is a class too.
+    if train and folders_in(train):
+        return {"train": train, "test": test}
+    if train and test:
+        raise FedgeError("the training folder has no class folders; lay the images out as train/CLASS/")
+    if test and folders_in(test):
+        raise FedgeError("the dataset has a test folder and no train folder; move the other classes into train/")
+    return {"train": path, "test": None}
+
+
+def _class_of(folder: Path) -> str:
+    """The same on every device, however its file system or its owner spells it."""
+    return unicodedata.normalize("NFC", folder.name.strip().lower())

@@ -1,0 +1,1 @@
+"""Person re-identification, after FedReID (Zhuang et al., 2020)."""

@@ -1,0 +1,1 @@
+"""What the tasks `images` and `reid` share."""
