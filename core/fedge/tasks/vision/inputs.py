@@ -57,7 +57,7 @@ def erase(images: Tensor, chance: float) -> Tensor:
         length, place = torch.rand(2, batch, 1, device=device)
         length = 0.15 + 0.45 * length
         offsets = (torch.arange(side, device=device) + 0.5) / side - place * (1 - length)
-        return (offsets >= 0) & (offsets < length)
+        return torch.logical_and(offsets >= 0, offsets < length)
 
     rows = span(images.shape[1]) & (torch.rand(batch, 1, device=device) < chance)
     return images.masked_fill(rows[:, :, None, None] & span(images.shape[2])[:, None, :, None], 0)
