@@ -25,7 +25,7 @@ from fedge_agent.uplink import back_off
 from fedge_coordinator.installation import open_registrar
 from fedge_coordinator.store.members import new_member
 from fedge_rounds import write_job
-from harness import PeakMemory, isolated
+from harness import PeakMemory, isolated, rss_mb
 
 DESCRIPTION = json.dumps({"facts": None, "input": None}).encode()
 IDLE_SECONDS = 60
@@ -103,6 +103,7 @@ async def crowd(fleet: LoopbackFleet, identities: list[Identity], cohort: int) -
     spread = len(identities) / 400
     agents = [asyncio.create_task(LightAgent(each, online).run(random.uniform(0, spread))) for each in identities]
     await until_all_online()
+    print(f"{len(online)} agents connected, in {rss_mb(fleet.processes[COORDINATOR].pid):.0f} MiB")
     job = write_job(fleet.folder / "job", 10_000, 6, f"min = {cohort}\nper_round = {cohort}")
     submitted = await asyncio.to_thread(fleet.client.submit, read_job(job).bundle, None)
     while "first weights committed" not in fleet.log_file(COORDINATOR).read_text():
@@ -121,7 +122,8 @@ async def crowd(fleet: LoopbackFleet, identities: list[Identity], cohort: int) -
     seconds_to_return, listed = time.monotonic() - started, await asyncio.to_thread(fleet.client.call, "ListAgents")
     assert sum(agent["state"] == "online" for agent in listed) == len(agents)
     return {
-        "peak memory, MiB": max(peak.mb, returning.mb),
+        "peak in rounds, MiB": peak.mb,
+        "peak as all return, MiB": returning.mb,
         # The first round also evaluates, and the last does so on every agent.
         "slowest round, s": max(each["seconds"] for each in done["rounds"][1:-1]),
         "all back after a kill, s": seconds_to_return,
@@ -143,7 +145,8 @@ def main() -> None:
         figures |= uvloop.run(crowd(fleet, identities, options.cohort))
     limits = {
         "idle link, bytes a minute": 6000,
-        "peak memory, MiB": 1024,
+        "peak in rounds, MiB": 1024,
+        "peak as all return, MiB": 1024,
         "slowest round, s": 3,
         "all back after a kill, s": 60,
     }

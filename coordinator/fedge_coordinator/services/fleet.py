@@ -5,7 +5,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from grpc import StatusCode
@@ -29,12 +29,14 @@ _MAX_STANDING_BYTES = 8192
 _MAX_RESULT_FIELDS_BYTES = 8192
 _MAX_HELD = 256
 _MAX_REASON = 4096
+_WRITES_AT_ONCE, _WRITE_TURN_SECONDS = 256, 0.25
 
 
 class FleetService(Service):
     def __init__(self, coordinator: Coordinator) -> None:
         super().__init__(coordinator)
         self._fleet = coordinator.fleet
+        self._write_turns = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._calls: Counter[str] = Counter()
         self._uploads: dict[tuple[str, str], asyncio.Task[Any]] = {}
 
@@ -51,7 +53,9 @@ class FleetService(Service):
             listening = asyncio.create_task(self._listen(session, context))
             try:
                 while not isinstance(message := await session.outbox.get(), str):
-                    await context.write(message)
+                    await self._write(message, context)
+                    # It may hold a model, and thousands of streams wait here.
+                    del message
             finally:
                 listening.cancel()
                 self._fleet.close(session, "its connection ended")
@@ -97,6 +101,15 @@ class FleetService(Service):
     @allow(AGENT)
     async def Ping(self, _: pb.PingRequest, context: Context, caller: Subject) -> pb.Welcome:
         return self._welcome().welcome
+
+    async def _write(self, message: pb.CoordinatorMessage, context: Context) -> None:
+        """gRPC copies a message twice, so a large cohort is written to in turns. A slow link gives up its turn."""
+        await self._write_turns.acquire()
+        turn = ExitStack()
+        turn.callback(self._write_turns.release)
+        turn.callback(asyncio.get_running_loop().call_later(_WRITE_TURN_SECONDS, turn.close).cancel)
+        with turn:
+            await context.write(message)
 
     async def _receive(self, result: pb.Result, caller: Subject, context: Context) -> Blob:
         digest, size = result.payload.digest, result.payload.size
@@ -151,6 +164,7 @@ class FleetService(Service):
                         self._fleet.change_standing(session, message.standing)
                     case "log":
                         self._take_log(session.name, message.log)
+                del message
         finally:
             self._fleet.close(session, "its connection ended")
 

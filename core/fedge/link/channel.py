@@ -13,18 +13,20 @@ from fedge.link.identity import Identity
 Options = list[tuple[str, int | str]]
 
 
-def _keepalive(every_seconds: int) -> Options:
+def _both_sides(keepalive_seconds: int) -> Options:
     return [
-        ("grpc.keepalive_time_ms", every_seconds * 1000),
+        ("grpc.keepalive_time_ms", keepalive_seconds * 1000),
         ("grpc.keepalive_timeout_ms", 15_000),
         ("grpc.http2.ping_timeout_ms", 15_000),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
+        # Its traces would take memory for each connection, and nothing reads them.
+        ("grpc.enable_channelz", 0),
     ]
 
 
 SERVER_OPTIONS: Options = [
-    *_keepalive(30),
+    *_both_sides(keepalive_seconds=30),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.max_receive_message_length", CHUNK_BYTES + 4096),
     ("grpc.max_concurrent_streams", 16),
@@ -32,7 +34,7 @@ SERVER_OPTIONS: Options = [
     ("grpc.so_reuseport", 0),
 ]
 _CLIENT_OPTIONS: Options = [
-    *_keepalive(10),
+    *_both_sides(keepalive_seconds=10),
     # Each channel dials afresh, so that reconnecting follows fedge's back-off and not gRPC's.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
