@@ -2,13 +2,10 @@
 
 import argparse
 import os
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,15 +14,13 @@ from typing import Any
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
-import tomli_w
 
+from fashion_jobs import prepare, simulated_rounds
 from fedge.blob import Blob
 from fedge.tensors import patch
 from fedge.tensors.layout import Layout, TensorSpec
-from fedge_admin.simulation import simulate
 from shapes import sizes
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
 # The example that each starts from, its agents, and what it changes in job.toml.
 CASES: dict[str, tuple[str, int, dict[str, Any]]] = {
     "mlp": ("fashion_mlp", 10, {}),
@@ -38,15 +33,12 @@ CASES: dict[str, tuple[str, int, dict[str, Any]]] = {
 }
 
 
-def run(case: str, compression: str, seed: int, folder: Path, options: dict[str, Any]) -> tuple[float, int]:
+def run(case: str, compression: str, seed: int, data: Path, options: dict[str, Any]) -> tuple[float, int]:
     """The last round's accuracy, and every payload's bytes."""
     example, agents, changes = CASES[case]
-    job = shutil.copytree(EXAMPLES / example, folder / f"{case}-{compression}-{seed}")
-    settings = tomllib.loads((job / "job.toml").read_text()) | changes
-    (job / "job.toml").write_text(tomli_w.dumps(settings | {"seed": seed, "transfer": {"compression": compression}}))
-    done = simulate(job, folder / "pi-1", agents=agents, split="dirichlet:0.5", quiet=True, **options)
-    assert done["state"] == "completed", done["reason"]
-    return done["rounds"][-1]["metrics"]["accuracy"], sum(r["bytes_up"] + r["bytes_down"] for r in done["rounds"])
+    changes = changes | {"seed": seed, "transfer": {"compression": compression}}
+    rounds = simulated_rounds(example, changes, data, agents=agents, split="dirichlet:0.5", **options)
+    return rounds[-1]["metrics"]["accuracy"], sum(each["bytes_up"] + each["bytes_down"] for each in rounds)
 
 
 def codec_speeds() -> dict[str, float]:
@@ -92,10 +84,10 @@ def main() -> None:
         is_met.append(value >= 200)
         print(f"{name:28}{value:6.0f} MB/s   200 or more: {'met' if is_met[-1] else 'missed'}")
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(options.at_once) as threads:
-        subprocess.run([sys.executable, EXAMPLES / "fashion_mnist/prepare.py", name, "--devices", "1"], check=True)
+        data = prepare(Path(name))
         pool, cases = {"workers": options.workers, "device": "cpu"}, [case for case in options.cases if case != "speed"]
         runs = {
-            (case, kind): [threads.submit(run, case, kind, seed, Path(name), pool) for seed in range(options.seeds)]
+            (case, kind): [threads.submit(run, case, kind, seed, data, pool) for seed in range(options.seeds)]
             for case in cases
             for kind in ("none", "auto")
         }
