@@ -2,13 +2,14 @@
 
 import ipaddress
 import re
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
 from fedge.link.address import DEFAULT_PORT, join_address
 from fedge.link.channel import is_loopback
-from fedge.settings import Seconds
+from fedge.settings import Name, Seconds
 from fedge.worker.policy import CodePolicy
 
 FILE_NAME = "coordinator.toml"
@@ -26,12 +27,20 @@ def _check_host(host: str) -> str:
     return str(address)
 
 
+def _check_absolute(path: Path) -> Path:
+    if not path.is_absolute():
+        raise ValueError(f"{path} must be an absolute path")
+    return path
+
+
 class Config(CodePolicy):
     hosts: list[Annotated[str, AfterValidator(_check_host)]] = Field(min_length=1, max_length=32)
     port: int = Field(DEFAULT_PORT, ge=1, le=65534)
     listen: list[str] = []
     certificate_lifetime: Annotated[Seconds, Field(ge=5, le=10 * 365 * 86400)] = 7 * 86400
     renewal_window: Seconds = 180 * 86400
+    # Public data that a job's method may use here, such as for distillation.
+    datasets: dict[Name, Annotated[Path, AfterValidator(_check_absolute)]] = {}
 
     @property
     def addresses(self) -> list[str]:

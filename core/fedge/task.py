@@ -1,13 +1,14 @@
 """The class that a job's author writes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedge.errors import FedgeError
 from fedge.job import Train
 from fedge.scores import Statistics
 from fedge.training import defaults, evaluation, loop
@@ -59,6 +60,15 @@ class Task(ABC):
     def evaluate(self, model: nn.Module, data: Any) -> dict[str, float]:
         """Means over `data`. The coordinator weighs them by `len(data)`."""
         return evaluation.evaluate(self, model, data)
+
+    def distill(
+        self, model: nn.Module, teachers: Iterator[nn.Module], path: Path, epochs: int, lr: float
+    ) -> dict[str, float]:
+        """On the coordinator: fit `model` to the sites' models, on the public data at `path`.
+
+        Use up `teachers` first. Each is valid until the next, and only after the last does `model` hold their average.
+        """
+        raise FedgeError("[method] distill needs the task reid, or one that defines Task.distill")
 
     def export_model(self, model: nn.Module) -> nn.Module:
         """What goes into the ONNX file, such as the model with its preprocessing, or without its head."""

@@ -16,11 +16,11 @@ from torch.utils.data import TensorDataset
 import fedge
 from fedge.blob import Blob
 from fedge.job import parse_job
-from fedge.methods.exchange import Ask, Reply
+from fedge.methods.exchange import Ask, Compute, Computed, Reply
 from fedge.worker.messages import Request, Setup
 from fedge.worker.runner import TaskRunner
 from fedge.worker.site import Site
-from fedge_coordinator.rounds.plan import Initialise, plan_job
+from fedge_coordinator.rounds.plan import plan_job
 from fedge_coordinator.rounds.record import Tally
 
 _numbers = itertools.count()
@@ -78,9 +78,8 @@ class Run:
                 self.asks.append(step)
                 agents = self._present(step.round) if step.round else self.sites
                 answer = [self._answer(step, agent) for agent in sorted(agents) if not step.only or agent in step.only]
-            elif isinstance(step, Initialise):
-                weights = {"weights": Blob.from_file(Path(self.job.model.weights))} if self.job.model.weights else {}
-                answer = self.call(None, Request("initialise"), {"schema": step.schema, **weights})[1]
+            elif isinstance(step, Compute):
+                answer = self._compute(step)
             else:
                 self.checkpoints.append(step.checkpoint)
                 self.records += [Tally().record(step, 1)] if step.checkpoint.round else []
@@ -103,6 +102,14 @@ class Run:
         report = self._runners[agent].run(request, inputs, outputs)
         self.kept |= {agent: kept} if (kept := outputs["kept"].getvalue()) else {}
         return report, Blob.of(outputs["result"].getvalue())
+
+    def _compute(self, step):
+        """The coordinator's datasets lie beside the run's folder."""
+        options = {**step.options, "dataset": str(self.folder.parent / str(step.dataset))}
+        is_warm = not step.round and self.job.model.weights
+        weights = {"weights": Blob.from_file(Path(self.job.model.weights))} if is_warm else {}
+        report, result = self.call(None, Request(step.kind, step.round, options), {**step.inputs, **weights})
+        return Computed(result, report.metrics)
 
     def _answer(self, ask, agent):
         inputs = ask.inputs_of(agent)

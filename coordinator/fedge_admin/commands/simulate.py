@@ -45,6 +45,7 @@ def simulate(
     if name not in paths:
         raise BadInput(f"the job reads the dataset {name!r}; give --dataset {name}=PATH")
     _clean_up_when_ended()
+    given["datasets"] = paths
     options = {key: given[key] for key in Options.model_fields if given[key] is not None}
     job = simulation.simulate(folder, paths[name], out=out, **options)
     emit(job, as_json, _describe)

@@ -1,5 +1,6 @@
 """What a simulation can be told, beyond the job and its data."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -18,6 +19,8 @@ class Options(Settings):
     agents: int | None = Field(None, ge=1, le=MAX_AGENTS)
     split: str = "iid"
     compare: Annotated[list[Annotated[Literal["pooled", "alone"], AnyCase]], _Commas] = []
+    # The coordinator's own, for a method that reads one.
+    datasets: dict[str, Path] = {}
 
     workers: int | None = Field(None, ge=1, le=1024)
     threads: int = Field(1, ge=1, le=1024)

@@ -8,18 +8,18 @@ from typing import Any
 from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Replies, Reply
+from fedge.methods.exchange import Ask, Compute, Replies, Reply
 from fedge_admin.simulation.exchange import Exchange
 from fedge_admin.simulation.fleet import VirtualFleet
 from fedge_admin.simulation.options import Conditions, Options
 from fedge_admin.simulation.stage import Stage
-from fedge_coordinator.rounds.plan import Checkpoint, Commit, Initialise, plan_job
+from fedge_coordinator.rounds.plan import Checkpoint, Commit, plan_job
 from fedge_coordinator.rounds.record import Tally
 
 
 class Run:
     def __init__(self, stage: Stage, job: Job, agents: list[str], options: Options) -> None:
-        self.job, self.round = job, 0
+        self.job, self.round, self._datasets = job, 0, options.datasets
         self.records: list[dict[str, Any]] = []
         self.evaluations: Sequence[Reply] = ()
         # Round 0, the last round, and the best by the job's metric.
@@ -39,8 +39,8 @@ class Run:
                         self.round = step.round
                         on_step(step.kind)
                         answer = await self._ask(step)
-                    case Initialise():
-                        answer = await self._stage.workshop.initialise(step.schema, step.path)
+                    case Compute():
+                        answer = await self._stage.workshop.compute(step, self._datasets)
                     case Commit():
                         answer = self._commit(step)
         except StopIteration as end:

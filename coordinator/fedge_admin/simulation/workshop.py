@@ -1,14 +1,16 @@
-"""The coordinator's own use of job code, for first weights and export: a worker that has no data."""
+"""The coordinator's own use of job code, as for first weights and export: a worker with no agent's data."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
+from fedge.methods.exchange import Compute, Computed
 from fedge.worker.messages import Report, Request, Setup, WorkFailed
 from fedge_admin.job_files import JobFiles
 from fedge_admin.simulation.pool import LocalSeat
 from fedge_admin.simulation.scratch import Scratch
+from fedge_coordinator.rounds.plan import INITIALISE
 
 
 class Workshop:
@@ -16,10 +18,15 @@ class Workshop:
         self._weights, self._scratch = files.weights, scratch
         self._seat = LocalSeat(setup, files.job.agents.stall, on_output)
 
-    async def initialise(self, schema: Blob, path: Path) -> Blob:
-        weights = {"weights": Blob.from_file(self._weights)} if self._weights else {}
-        await self._call(Request("initialise"), {"schema": schema, **weights}, path)
-        return Blob.from_file(path)
+    async def compute(self, step: Compute, datasets: Mapping[str, Path]) -> Computed:
+        weights = {"weights": Blob.from_file(self._weights)} if self._weights and step.kind == INITIALISE else {}
+        options = dict(step.options)
+        if step.dataset:
+            if step.dataset not in datasets:
+                raise FedgeError(f"the method reads the dataset {step.dataset!r}; give --dataset {step.dataset}=PATH")
+            options["dataset"] = str(datasets[step.dataset].absolute())
+        report = await self._call(Request(step.kind, step.round, options), {**step.inputs, **weights}, step.path)
+        return Computed(Blob.from_file(step.path), report.metrics)
 
     async def export(self, number: int, blobs: Mapping[str, Blob], metadata: Mapping[str, str]) -> tuple[Blob, Report]:
         path = self._scratch.new_file()

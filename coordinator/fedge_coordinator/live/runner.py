@@ -18,7 +18,7 @@ from fedge.daemon.logs import about
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Replies
+from fedge.methods.exchange import Ask, Compute, Computed, Replies
 from fedge.worker.messages import Request
 from fedge_coordinator import metrics
 from fedge_coordinator.live.assignments import JobContext
@@ -27,7 +27,7 @@ from fedge_coordinator.live.fleet import Fleet
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.spool import Spool
 from fedge_coordinator.live.workshop import Workshop
-from fedge_coordinator.rounds.plan import Commit, Initialise, Plan, plan_job
+from fedge_coordinator.rounds.plan import INITIALISE, Commit, Plan, plan_job
 from fedge_coordinator.rounds.record import Tally
 from fedge_coordinator.store.database import storage_trouble
 from fedge_coordinator.store.jobs import JobStore, StoredJob
@@ -106,7 +106,7 @@ class JobRunner:
             plan, context = await in_thread(self._load)
             answer: Any = None
             while not isinstance(step := await in_thread(self._advance, plan, answer), str):
-                answer = await (self._ask(step, context) if isinstance(step, Ask) else self._initialise(step))
+                answer = await (self._ask(step, context) if isinstance(step, Ask) else self._compute(step))
         except FedgeError as error:
             return "failed", f"round {self.round}: {error}" if self.round else str(error)
         except Exception as error:
@@ -121,6 +121,8 @@ class JobRunner:
 
     def _load(self) -> tuple[Plan, JobContext]:
         store, job_id = self._with.store, self.stored.id
+        for name in self.job.method.datasets:
+            self._with.workshop.find_dataset(name)
         first = store.blobs(job_id, 0)
         last, self._committed_at = store.last_commit(job_id) or (None, time.time())
         self._tally, self._contributors = Tally(), set()
@@ -129,7 +131,7 @@ class JobRunner:
         context = JobContext(job_id, self.job, first["bundle"], self._spool, self._kept_rounds, self._note_rejection)
         return plan_job(self.job, last, first.get("schema"), self._spool.new_file), context
 
-    def _advance(self, plan: Plan, answer: Any) -> Ask | Initialise | str:
+    def _advance(self, plan: Plan, answer: Any) -> Ask | Compute | str:
         """Run the plan, committing what it says to, until it needs agents or a worker, or says why it is complete."""
         try:
             with self._phase("reduce", "combining the replies"):
@@ -177,12 +179,16 @@ class JobRunner:
             self._kept_rounds.update(dict.fromkeys(self._contributors, ask.round))
         return replies
 
-    async def _initialise(self, step: Initialise) -> Blob:
-        with self._phase("initialise", "building the first weights"):
+    async def _compute(self, step: Compute) -> Computed:
+        is_first = step.kind == INITIALISE
+        doing = "building the first weights" if is_first else f"{step.kind}, on the coordinator"
+        with self._phase(INITIALISE if is_first else "reduce", doing):
             submitted = await in_thread(self._with.store.blobs, self.stored.id, 0)
-            inputs = {"schema": step.schema} | {n: b for n, b in submitted.items() if n in ("bundle", "weights")}
-            await self._with.workshop.run(self.stored, Request("initialise"), inputs, step.path)
-            return await in_thread(Blob.from_file, step.path)
+            wanted = ("bundle", "weights") if is_first else ("bundle",)
+            inputs = {**step.inputs, **{name: blob for name, blob in submitted.items() if name in wanted}}
+            request = Request(step.kind, step.round, dict(step.options))
+            report = await self._with.workshop.run(self.stored, request, inputs, step.path, step.dataset)
+            return Computed(await in_thread(Blob.from_file, step.path), report.metrics)
 
     def _check_room(self, exchange: Exchange) -> None:
         each = exchange.ask.max_reply_bytes if exchange.ask.kind == "train" else 0

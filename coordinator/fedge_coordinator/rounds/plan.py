@@ -13,7 +13,7 @@ from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.job import Job
 from fedge.methods.base import Round, check_update
-from fedge.methods.exchange import Ask, Reply, Script
+from fedge.methods.exchange import Ask, Compute, Reply, Script
 from fedge.tensors.layout import BadPayload
 from fedge.tensors.model import Model
 from fedge_coordinator.rounds import stopping
@@ -24,6 +24,8 @@ from fedge_coordinator.rounds.pooling import check_evaluation, pool_evaluations,
 STATE_PREFIX = "state."
 # A warm start's JSON blob in round 0: the earlier job's rounds, with their metrics.
 HISTORY = "history"
+# The Compute that builds the first weights. The driver adds the submitted "weights" to its inputs.
+INITIALISE = "initialise"
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,6 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Initialise:
-    """Have a worker build the first weights. The driver sends back their blob."""
-
-    schema: Blob
-    path: Path
-
-
-@dataclass(frozen=True)
 class Commit:
     """Make a round durable. The driver sends back the blobs as they are stored."""
 
@@ -56,7 +50,7 @@ class Commit:
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
-Step = Ask | Initialise | Commit
+Step = Ask | Compute | Commit
 # It returns why the job is complete.
 Plan = Generator[Step, Any, str]
 
@@ -65,7 +59,8 @@ def plan_job(job: Job, last: Checkpoint | None, schema: Blob | None, new_file: C
     """Start a job, or go on from its `last` checkpoint with its `schema`. A FedgeError fails the job."""
     if last is None or schema is None:
         schema = yield from _agree_on_schema()
-        first = _first_weights(job, (yield Initialise(schema, new_file())), new_file)
+        built = yield Compute(INITIALISE, 0, {"schema": schema}, new_file())
+        first = _first_weights(job, built.result, new_file)
         stored = yield Commit(Checkpoint(0, {**first, "schema": schema}))
         last, schema = Checkpoint(0, stored), stored["schema"]
     layout = Model.of(last.blobs["model"]).layout

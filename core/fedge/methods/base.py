@@ -74,6 +74,11 @@ class Method(Settings):
         """The files of the job's folder that it reads at submit."""
         return []
 
+    @property
+    def datasets(self) -> list[str]:
+        """The coordinator's own datasets that it will name in a Compute. A job fails at once without them."""
+        return []
+
     def with_files(self, files: Mapping[str, bytes]) -> Self:
         return self
 

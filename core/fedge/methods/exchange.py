@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fedge.blob import Blob
@@ -61,7 +62,27 @@ class Replies(list[Reply]):
     unfinished: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Compute:
+    """Work for the task's code in the coordinator's own worker. The driver sends back a Computed."""
+
+    kind: str
+    round: int
+    inputs: Mapping[str, Blob]
+    # Where the result goes.
+    path: Path
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # One of the coordinator's own datasets. The worker may read it, and finds its path in the option "dataset".
+    dataset: str | None = None
+
+
+@dataclass(frozen=True)
+class Computed:
+    result: Blob
+    metrics: Mapping[str, float]
+
+
 T = TypeVar("T")
-# Code that yields each Ask and is sent its replies. It does no I/O but on blobs, so
+# Code that yields each Ask and is sent its Replies, or a Compute. It does no I/O but on blobs, so
 # the coordinator and a local run drive the very same script.
-Script = Generator[Ask, Replies, T]
+Script = Generator[Ask | Compute, Any, T]

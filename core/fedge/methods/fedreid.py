@@ -3,11 +3,15 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
+from pydantic import Field
+
+from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.methods.base import Outcome, Round
-from fedge.methods.exchange import Reply, Script
+from fedge.methods.exchange import Compute, Computed, Reply, Script
 from fedge.methods.fedavg import FedAvg
-from fedge.settings import AnyCase
+from fedge.settings import AnyCase, Name
+from fedge.tensors.model import Model
 
 # The training metric: how far a round moved a site's outputs on one batch, from 0 to 2.
 COSINE_DISTANCE = "cosine_distance"
@@ -15,12 +19,35 @@ COSINE_DISTANCE = "cosine_distance"
 
 class FedReID(FedAvg):
     weighting: Annotated[Literal["cosine", "samples", "equal"], AnyCase] = "cosine"  # type: ignore[assignment]
+    # The coordinator's dataset of unlabelled public images.
+    distill: Name | None = None
+    distill_epochs: int = Field(1, ge=1)
+    distill_lr: float = Field(0.0005, gt=0)
+
+    @property
+    def datasets(self) -> list[str]:
+        return [self.distill] if self.distill else []
 
     def run_round(self, this: Round) -> Script[Outcome]:
         updates = yield replace(this.training, check=lambda reply: this.training.check(self._weighable(reply)))
         outcome = self.apply(this, updates, self.reducer(this, updates))
         shares = {update.agent: share for update, share in zip(updates, self.shares(updates), strict=True)}
+        # The average of one site is that site, which has nothing to teach it.
+        if self.distill and len(updates) > 1:
+            outcome = yield from self._distilled(this, outcome)
         return replace(outcome, details={"shares": shares})
+
+    def _distilled(self, this: Round, averaged: Outcome) -> Script[Outcome]:
+        # End to end in one file, since a worker takes only a few.
+        pieces = (chunk for update in averaged.updates for chunk in update.payload.chunks())
+        inputs = {**this.training.inputs, "model": averaged.model.blob, "teachers": Blob.write(pieces, this.new_file())}
+        options = {"teachers": len(averaged.updates), "epochs": self.distill_epochs, "lr": self.distill_lr}
+        taught: Computed = yield Compute("distill", this.number, inputs, this.new_file(), options, self.distill)
+        try:
+            averaged.model.distance_to(taught.result)
+        except FedgeError as error:
+            raise FedgeError(f"after distillation {error}; lower [method] distill_lr") from None
+        return replace(averaged, model=Model(this.model.layout, taught.result), metrics=taught.metrics)
 
     def weight(self, update: Reply) -> int:
         if self.weighting != "cosine":

@@ -4,7 +4,7 @@ import importlib
 import json
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -51,6 +51,7 @@ class TaskRunner:
             "initialise": self._initialise,
             "train": self._train,
             "evaluate": self._evaluate,
+            "distill": self._distill,
             "export": self._export,
         }
         if request.kind not in steps:
@@ -143,6 +144,23 @@ class TaskRunner:
         metrics = _checked(self._task.evaluate(self._model, data), "evaluate")
         outputs["result"].write(scores.encode(self._task._statistics))
         return Report(samples, metrics)
+
+    def _distill(self, request: Request, inputs: Files, outputs: Files) -> Report:
+        weights, options = self._weights(), request.options
+        layout = self._layout(weights)
+
+        def teachers() -> Iterator[nn.Module]:
+            """One model in memory takes each site's weights in turn, and then the student's."""
+            for _ in range(options["teachers"]):
+                weights.read(layout, inputs["teachers"])
+                yield self._model
+            weights.read(layout, inputs["model"])
+
+        self._seed("distill", request.round)
+        lessons = Path(options["dataset"]), options["epochs"], options["lr"]
+        metrics = _checked(self._task.distill(self._model, teachers(), *lessons), "distill")
+        weights.write(layout, outputs["result"])
+        return Report(metrics=metrics)
 
     def _export(self, request: Request, inputs: Files, outputs: Files) -> Report:
         from fedge.worker.onnx_export import export_onnx

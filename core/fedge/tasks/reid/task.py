@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from fedge.tasks.reid import data as reading
 from fedge.tasks.reid.network import BOTTLENECK, Embedder, build
 from fedge.tasks.reid.params import CLASSIFIER, Params
 from fedge.tasks.vision.cache import CachedImages
+from fedge.tasks.vision.files import images_in
 from fedge.tasks.vision.inputs import example_pixels, input_metadata
 from fedge.training.batches import Batches
 
@@ -66,6 +67,32 @@ class Reid(Task):
         (ids, cameras), (gallery_ids, gallery_cameras) = labels.T, gallery_labels.T
         found = scores(features, ids, cameras, gallery_features, gallery_ids, gallery_cameras, self._params.convention)
         return found | self._skipped["test"]
+
+    def distill(
+        self, model: nn.Module, teachers: Iterator[nn.Module], path: Path, epochs: int, lr: float
+    ) -> dict[str, float]:
+        paths = list(images_in(path))
+        images = CachedImages(paths, [0] * len(paths), self._params.size, self._params.cache_mib * 2**20)
+        if not len(images):
+            raise FedgeError("the dataset for distillation is not a folder with readable images")
+        # An image's label is its row in the targets.
+        images.labels = torch.arange(len(images))
+        targets, count = torch.zeros(len(images), self._params.embedding), 0
+        for teacher in teachers:
+            targets += embed(self, Embedder(teacher, flip=False), images.fastest())[0]
+            count += 1
+        # As in evaluation, so that BatchNorm keeps the statistics of the sites' own cameras.
+        student, targets = Embedder(model, flip=False).eval(), (targets / count).to(self.device)
+        optimizer = torch.optim.SGD(student.parameters(), lr, momentum=0.9, nesterov=True)
+        batches, total = Batches(images.fastest(), self.settings, self.device, student), 0.0
+        for step, (pixels, rows) in enumerate(batches.shuffled(epochs * batches.per_epoch), start=1):
+            losses = (student(pixels) - targets[rows]).square().sum(1)
+            losses.mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            total += losses.sum().item()
+            self.progress(step, epochs * batches.per_epoch)
+        return {"distill_loss": total / (epochs * len(images))}
 
     def example_input(self) -> Tensor:
         return example_pixels(self._params.size)

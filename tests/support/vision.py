@@ -1,0 +1,46 @@
+"""The built-in image tasks, run in this process on real folders."""
+
+import tarfile
+import tomllib
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import tomli_w
+
+import fedge
+from fedge.job import parse_job
+from fedge.worker.messages import Request
+from support.in_process import Run
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+class BuiltInRun(Run):
+    """Each agent is named by its dataset's path."""
+
+    def __init__(self, folder, task, paths, **settings):
+        super().__init__(folder, fedge.Task, dict.fromkeys(map(str, paths)), **settings)
+        file = self.folder / "job.toml"
+        file.write_text(tomli_w.dumps(tomllib.loads(file.read_text()) | {"task": task}))
+        self.job = parse_job(file.read_bytes())
+
+    def exported(self):
+        blobs = {**self.checkpoints[0].blobs, **self.checkpoints[-1].blobs}
+        return onnxruntime.InferenceSession(self.call(None, Request("export", 1, {"metadata": {}}), blobs)[1].read())
+
+    def site(self, path, number=-1):
+        return self.records[number]["sites"][str(path)]
+
+
+def shared_file(name):
+    path = REPOSITORY.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs {path}")
+    return path
+
+
+def unpack(name, folder):
+    with tarfile.open(shared_file(f"data/{name}")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
