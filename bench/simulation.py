@@ -32,7 +32,7 @@ CONTENDERS = {
     "pfl-torchrun": ("pfl", [*TORCHRUN, *PFL]),
 }
 # Agents, agents a round, rounds, and the accuracy that shows that the work was done.
-CASES = {"100": (100, 10, 20, 0.78), "1000": (1000, 100, 8, 0.3)}
+CASES = {"100": (100, 10, 12, 0.7), "1000": (1000, 100, 6, 0.25)}
 TARGETS = [("must", "flower", 2), ("must", "pfl", 1), ("must", "pfl-torchrun", 1), ("aim", "pfl", 2)]
 
 

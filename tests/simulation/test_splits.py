@@ -82,7 +82,7 @@ def test_folders_are_agents_unless_hidden(tmp_path):
 def test_rows_keep_their_bytes_under_the_same_head(tmp_path):
     head, rows = (
         b"\xef\xbb\xbfExport of sites\r\nnote; Site ;x\r\n",
-        [b'"a;\r\nb";../up;1,5\r\n', b"caf\xe9;;2\r\n", b"c; ../up;3"],
+        [b'"a;\r\nb";../up;1,5\r\n', b"caf\xe9;;2\r\n", b"c; ../UP;3"],
     )
     (tmp_path / "train.csv").write_bytes(head + rows[0] + b"\r\n" + rows[1] + rows[2])
     (tmp_path / "test.CSV").write_bytes(head + rows[1])

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -31,7 +32,7 @@ def split_by_column(dataset: Path, column: str, folder: Path) -> None:
     tables = {path: (_parquet if path.suffix.lower() == ".parquet" else _text)(path, column) for path in paths}
     values = sorted({value for table in tables.values() for value in table.values})
     if not 0 < len(values) <= MAX_AGENTS:
-        raise BadInput(f"the column {column!r} has {len(values)} values, and a simulation 1 to {MAX_AGENTS} agents")
+        raise BadInput(f"the column {column!r} has {len(values)} values; a simulation takes 1 to {MAX_AGENTS} agents")
     for value in values:
         name = re.sub(r"[^\w.+-]+", "-", value).lstrip("._")[:60] or "blank"
         while (folder / name).exists():
@@ -51,7 +52,7 @@ def _text(path: Path, column: str) -> _Table:
         if any(map(str.strip, cells)):
             if len(cells) <= position:
                 raise BadInput(f"{path}: line {number} ends before the column {column!r}")
-            rows[cells[position].strip()].append(row)
+            rows[unicodedata.normalize("NFC", cells[position]).strip().lower()].append(row)
 
     def write(value: str, target: Path) -> None:
         target.write_bytes("".join([*lines[: header + 1], *rows.get(value, ())]).encode(errors="surrogateescape"))
@@ -93,7 +94,7 @@ def _parquet(path: Path, column: str) -> _Table:
     table = database.table("whole")
     if (position := _position(table.columns, column)) is None:
         raise _no_such_column(path, column, table.columns)
-    cell = f"coalesce(trim(#{position + 1}::varchar), '')"
+    cell = f"coalesce(lower(trim(nfc_normalize(#{position + 1}::varchar))), '')"
 
     def write(value: str, target: Path) -> None:
         database.sql(f"from whole where {cell} = ?", params=[value]).write_parquet(str(target))

@@ -60,7 +60,7 @@ def _connect(address: str) -> None:
             host, _, port = address.removeprefix("ray://").rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address, ignore_reinit_error=True, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, OverflowError, RuntimeError) as error:
+    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         raise FedgeError(f"cannot join the Ray cluster at {address}: {error}; check it with `ray status`") from None
 
 
