@@ -102,7 +102,7 @@ class VirtualRunner(TaskRunner):
 
     @cached_property
     def _deal(self) -> Deal:
-        return Deal(self._split, self._job.seed, lru_cache(lambda part: _labels(self._read_whole(part))))
+        return Deal(self._split, self._job.seed, lru_cache(lambda part: _labels(self._read_whole(part), part)))
 
 
 def _indexable(data: Any) -> Any:
@@ -129,7 +129,7 @@ def _joined(parts: Sequence[Any]) -> Any:
     return ConcatDataset(parts) if parts else None
 
 
-def _labels(data: Any) -> Labels:
+def _labels(data: Any, part: str) -> Labels:
     try:
         items = data.tensors[-1] if type(data) is TensorDataset else [data[row][-1] for row in range(len(data))]
         labels: Labels = np.asarray(items).reshape(len(data))
@@ -137,4 +137,7 @@ def _labels(data: Any) -> Labels:
             return labels
     except (TypeError, ValueError, KeyError):
         pass
+    if part == "test":
+        # Such as queries for retrieval. A label that training does not know is dealt out evenly.
+        return np.full(len(data), "")
     raise FedgeError("to split by label, each item must end in one whole number, its class; try --split iid")
