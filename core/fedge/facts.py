@@ -1,26 +1,42 @@
 """What `Task.describe` returns: its form on the wire, and how the fleet's facts are pooled.
 
 Numbers add. Arrays and lists of floats add element by element. Sets, and lists of strings, are united and
-sorted. Strings and booleans must agree. Dictionaries are pooled key by key.
+sorted. Strings and booleans must agree. Dictionaries are pooled key by key. An `Alike` must have the same names
+everywhere.
 """
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from fedge.errors import FedgeError
+from fedge.text import listing
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 16
-_ADD, _UNITE = "$add", "$unite"
+_ADD, _UNITE, _ALIKE = "$add", "$unite", "$alike"
+
+
+@dataclass(frozen=True)
+class Alike:
+    """Named things, such as columns, that every device must have, each of one kind. It pools to `kinds`."""
+
+    noun: str
+    # None where this device cannot tell.
+    kinds: Mapping[str, str | None]
+    # What to do if devices differ.
+    advice: str
 
 
 def encode(value: Any, key: str = "describe()") -> Any:
     """`value` as JSON types, with each list marked by how it pools."""
+    if isinstance(value, Alike):
+        return {_ALIKE: dict(value.kinds), "noun": value.noun, "advice": value.advice}
     if hasattr(value, "tolist"):
         return {_ADD: value.tolist()} if value.ndim and not _is_text(value.tolist()) else encode(value.tolist(), key)
     if isinstance(value, Mapping):
-        return {str(name): encode(item, f"an entry of {key}") for name, item in value.items()}
+        return {_escaped(str(name)): encode(item, f"an entry of {key}") for name, item in value.items()}
     if isinstance(value, set | frozenset | list | tuple):
         items = [item.item() if hasattr(item, "item") else item for item in value]
         if isinstance(value, set | frozenset) or _is_text(items):
@@ -37,9 +53,9 @@ def encode(value: Any, key: str = "describe()") -> Any:
 def decode(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    if value.keys() in ({_ADD}, {_UNITE}):
-        return next(iter(value.values()))
-    return {name: decode(item) for name, item in value.items()}
+    for marker in value.keys() & {_ADD, _UNITE, _ALIKE}:
+        return value[marker]
+    return {name.removeprefix("$"): decode(item) for name, item in value.items()}
 
 
 def pool(by_agent: Mapping[str, Any], key: str = "describe()", depth: int = 0) -> Any:
@@ -58,12 +74,33 @@ def pool(by_agent: Mapping[str, Any], key: str = "describe()", depth: int = 0) -
         return _add(values) if _form(first) == "number" else first
     if _UNITE in first:
         return {_UNITE: sorted({item for value in values for item in value[_UNITE]}, key=_numbers_first)}
+    if _ALIKE in first:
+        return first | {_ALIKE: _alike({agent: dict(value[_ALIKE]) for agent, value in present.items()}, first)}
     if _ADD in first:
         return {_ADD: _add([value[_ADD] for value in values])}
     return {
         name: pool({agent: value.get(name) for agent, value in present.items()}, f"{key}[{name!r}]", depth + 1)
         for name in dict.fromkeys(name for value in values for name in value)
     }
+
+
+def _alike(by_agent: Mapping[str, Any], wording: Mapping[str, Any]) -> dict[str, str | None]:
+    pooled: dict[str, str | None] = {}
+    for name in dict.fromkeys(name for kinds in by_agent.values() for name in kinds):
+        agents_by_kind: dict[str, list[str]] = {}
+        for agent, kinds in by_agent.items():
+            if kind := kinds.get(name, "missing"):
+                agents_by_kind.setdefault(f"{kind:.40}", []).append(agent)
+        if len(agents_by_kind) > 1 or "missing" in agents_by_kind:
+            states = " but ".join(f"{kind} at {listing(agents)}" for kind, agents in list(agents_by_kind.items())[:3])
+            raise FedgeError(f"the {wording['noun']:.40} {name[:80]!r} is {states}; {wording['advice']:.200}")
+        pooled[name] = next(iter(agents_by_kind), None)
+    return pooled
+
+
+def _escaped(name: str) -> str:
+    """A key may come from the data, and must not pass for a marker."""
+    return f"${name}" if name.startswith("$") else name
 
 
 def _is_text(items: list[Any]) -> bool:
@@ -77,7 +114,7 @@ def _numbers_first(item: Any) -> tuple[bool, Any]:
 def _form(value: Any) -> Any:
     """What must be equal in two values for them to be pooled."""
     if isinstance(value, dict):
-        return _form(value[_ADD]) if _ADD in value else (dict, _UNITE in value)
+        return _form(value[_ADD]) if _ADD in value else (dict, _UNITE in value, _ALIKE in value)
     if isinstance(value, list):
         return ["number" if isinstance(item, bool) else _form(item) for item in value]
     return (value,) if isinstance(value, str | bool) else "number"

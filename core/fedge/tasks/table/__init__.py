@@ -1,0 +1,1 @@
+"""The built-in task `table`. Only task.py needs torch."""

@@ -1,0 +1,179 @@
+"""Reads a device's tables. Errors name the file, line and column, and never quote a cell."""
+
+import csv
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from fedge.errors import FedgeError
+from fedge.tasks.table import cells
+from fedge.tasks.table.columns import BadCell, Column, ColumnBuilder
+from fedge.tasks.table.layout import MAX_TITLE_ROWS, Layout, filled, find_layout, split_rows
+from fedge.tasks.table.params import MAX_COLUMNS, Params, column_key
+from fedge.tensors.layout import Array
+
+_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".pq")
+_CELLS_AT_A_TIME = 2**15
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+@dataclass(frozen=True)
+class Table:
+    file: str
+    # By `column_key`, in the file's order.
+    columns: dict[str, Column]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())).values)
+
+    def take(self, rows: Array) -> "Table":
+        return Table(self.file, {key: column.take(rows) for key, column in self.columns.items()})
+
+
+def read_split(path: Path, split: str, params: Params) -> Table | None:
+    """The "train" or "test" rows of a dataset; None if it has no test rows."""
+    train, test = _find_files(path)
+    if test or not params.holdout:
+        file = train if split == "train" else test
+        return read_table(file, params) if file else None
+    table = read_table(train, params)
+    # Even over a sorted or periodic file, and no row changes sides when more are appended.
+    held_out = np.arange(1, len(table) + 1) * _GOLDEN_RATIO % 1 < params.holdout
+    return table.take(held_out == (split == "test"))
+
+
+def read_table(path: Path, params: Params) -> Table:
+    with path.open("rb") as file:
+        magic = file.read(4)
+    try:
+        if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+            raise FedgeError("it is a workbook or an archive; save it as CSV or Parquet")
+        columns = _parquet(path, params) if magic == b"PAR1" else _text(path, params)
+    except UnicodeDecodeError:
+        raise FedgeError(f"{path.name} is not UTF-8 text; save it as UTF-8") from None
+    except FedgeError as error:
+        raise FedgeError(f"{path.name}: {error}") from None
+    return Table(path.name, {column_key(column.name): column for column in columns})
+
+
+def _find_files(path: Path) -> tuple[Path, Path | None]:
+    if not path.is_dir():
+        return path, None
+    files = [file for file in sorted(path.glob("[!.~]*")) if file.suffix.lower() in _SUFFIXES and file.is_file()]
+    train, test = ([file for file in files if file.stem.lower() == split] for split in ("train", "test"))
+    train = train or [file for file in files if file not in test]
+    if len(train) != 1 or len(test) > 1:
+        raise FedgeError(
+            f"the dataset's folder has {len(train)} tables to train on and {len(test)} to test on; "
+            "it needs one train.csv (or .tsv, .parquet) and at most one test.csv, or the dataset can be one file"
+        )
+    return train[0], next(iter(test), None)
+
+
+def _used(names: Sequence[str], params: Params) -> dict[int, str]:
+    """The columns to read, by position."""
+    if len(names) > MAX_COLUMNS:
+        raise FedgeError(f"it has {len(names)} columns, and the limit is {MAX_COLUMNS}")
+    keys = Counter(map(column_key, names))
+    for name in params.named_columns:
+        if column_key(name) not in keys:
+            raise FedgeError(f"it has no column {name!r}")
+    used = {position: name for position, name in enumerate(names) if params.uses(column_key(name))}
+    for name in used.values():
+        if keys[column_key(name)] > 1:
+            raise FedgeError(f"two columns are named {name!r}; rename one, or add it to [params] ignore")
+    return used
+
+
+def _text(path: Path, params: Params) -> list[Column]:
+    lines = array("Q")
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        if not any(map(str.strip, first_lines := list(islice(file, 4 * MAX_TITLE_ROWS)))):
+            raise FedgeError("it is empty")
+        layout = find_layout(first_lines, params)
+        used = _used(layout.names, params)
+        file.seek(0)
+        rows, size = _rows(file, layout, params, lines), max(_CELLS_AT_A_TIME // len(layout.names), 200)
+        stretch = list(zip(*islice(rows, size), strict=True))
+        builders = _builders(used, stretch, params)
+        try:
+            while stretch:
+                for position, builder in builders.items():
+                    builder.add(stretch[position])
+                stretch = list(zip(*islice(rows, size), strict=True))
+            return [builder.finish() for builder in builders.values()]
+        except BadCell as error:
+            raise FedgeError(f"line {lines[error.row]}: {error}") from None
+
+
+def _rows(file: TextIO, layout: Layout, params: Params, lines: "array[int]") -> Iterator[list[str]]:
+    """Rows of data, all of one width. Their line numbers are added to `lines`."""
+    reader, names, width = split_rows(file, layout.delimiter), layout.names, len(layout.names)
+    label_is_first, end = column_key(names[0]) == params.label_key, 0
+    try:
+        for _ in islice(reader, layout.skipped):
+            end = reader.line_num
+        for row in reader:
+            start, end = end + 1, reader.line_num
+            if end > start and any(cell.count(layout.delimiter) >= width - 1 for cell in row if "\n" in cell):
+                raise FedgeError(f"line {start} opens a quote that swallows the rows below it")
+            if len(row) != width or not row[1].strip():
+                # Blank rows, and notes such as a footer.
+                if not filled(row[1:]) and not (len(row) == width and label_is_first and row[0].strip()):
+                    continue
+                if filled(row[width:]) or filled(names[len(row) :]):
+                    raise FedgeError(f"line {start} has {len(row)} cells, and the table has {width} columns")
+                row = (row + [""] * width)[:width]
+            # Files that were joined repeat their header.
+            if row[1].strip() != names[1] or [cell.strip("\ufeff ") for cell in row] != names:
+                lines.append(start)
+                yield row
+    except csv.Error:
+        raise FedgeError(f"line {end + 1} has a quote that never closes, or a cell over 128 KiB") from None
+
+
+def _builders(used: dict[int, str], sample: Sequence[Sequence[str]], params: Params) -> dict[int, ColumnBuilder]:
+    """Each takes the decimal mark that its own cells show, else the rest of the file's, else the job's."""
+    marks = {position: cells.decimal_marks(sample[position][:200] if sample else ()) for position in used}
+    in_file, builders = set().union(*marks.values()), {}
+    for position, name in used.items():
+        mark = next((min(found) for found in (marks[position], in_file) if len(found) == 1), params.decimal)
+        builders[position] = ColumnBuilder(name, params, mark)
+    return builders
+
+
+def _parquet(path: Path, params: Params) -> list[Column]:
+    import duckdb
+
+    columns = []
+    try:
+        with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as database:
+            # DuckDB takes a path for a pattern.
+            pattern = "".join(f"[{letter}]" if letter in "*?[" else letter for letter in str(path))
+            table = database.read_parquet(pattern, hive_partitioning=False)
+            by_position = [str(position + 1) for position in range(len(table.columns))]
+            names = by_position if isinstance(params.label, int) else table.columns
+            # pandas saves its row numbers under such a name.
+            for position, name in _used([n * (not n.startswith("__index_level_")) for n in names], params).items():
+                kind = table.types[position].id
+                is_numeric = kind.endswith(("int", "integer")) or kind in ("float", "double", "decimal")
+                cell = f"#{position + 1}::" + ("double, 'nan'" if is_numeric else "varchar, ''")
+                (values,) = table.project(f"coalesce({cell})").fetchnumpy().values()
+                if is_numeric:
+                    builder = ColumnBuilder(name, params, None)
+                    builder.add_numbers(np.asarray(values))
+                else:
+                    (builder,) = _builders({0: name}, [values.tolist()], params).values()
+                    builder.add(values.tolist())
+                columns.append(builder.finish())
+    except duckdb.Error:
+        raise FedgeError("it is not a whole Parquet file; write it again") from None
+    except BadCell as error:
+        raise FedgeError(f"row {error.row + 1}: {error}") from None
+    return columns
