@@ -3,14 +3,15 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import tomli_w
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from fedge import settings
 from fedge.link.address import split_address
 from fedge.settings import AnyCase, Name, Seconds
+from fedge.text import suggest
 from fedge.worker.policy import CodePolicy
 
 FILE_NAME = "agent.toml"
@@ -63,6 +64,12 @@ def _absolute(path: Path) -> Path:
     return path.expanduser()
 
 
+def _fits_a_socket(path: Path) -> Path:
+    if len(bytes(path)) > 107:
+        raise ValueError("a socket's path can have at most 107 bytes")
+    return path
+
+
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
@@ -71,6 +78,8 @@ class Config(CodePolicy):
     coordinator: Annotated[list[Annotated[str, _checked_by(split_address)]], OneOrMore] = []
     proxy: Annotated[str, _checked_by(_check_proxy)] | None = None
     datasets: dict[Name, Annotated[Path, AfterValidator(_absolute)]] = Field({}, max_length=32)
+    # For each dataset, the inputs that the owner's own processes serve, and their sockets.
+    remote: dict[Name, dict[Name, Annotated[Path, AfterValidator(_absolute), AfterValidator(_fits_a_socket)]]] = {}
     labels: dict[Name, Annotated[str, Field(max_length=64)]] = Field({}, max_length=32)
     device: Annotated[str, AnyCase, _checked_by(_check_device)] = "auto"
     threads: int | None = Field(None, ge=1)
@@ -82,6 +91,12 @@ class Config(CodePolicy):
     mains_only: bool = False
     max_temperature: float | None = Field(None, ge=20, le=150)
     daily_bytes: ByteSize | None = None
+
+    @model_validator(mode="after")
+    def _remote_inputs_have_a_dataset(self) -> Self:
+        for name in self.remote.keys() - self.datasets.keys():
+            raise ValueError(f"[remote.{name}] names no dataset; {suggest(name, self.datasets)}")
+        return self
 
 
 def load(path: Path) -> Config:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from fedge.v1.fleet_pb2 import PingRequest
 from fedge.v1.fleet_pb2_grpc import FleetServiceStub
 from fedge.worker.messages import Request, Setup, WorkFailed
 from fedge.worker.process import Worker
-from fedge.worker.sandbox import landlock_version
+from fedge.worker.sandbox import confines_sockets, landlock_version
 from fedge_agent.config import Config
 from fedge_agent.limits import hottest
 
@@ -40,6 +41,8 @@ def examine(state_dir: Path, config: Config, identity: Identity) -> Iterator[Fin
         yield Finding("datasets", False, 'there are none; add NAME = "/path" under [datasets] in agent.toml')
     for name, path in config.datasets.items():
         yield _dataset(name, path)
+    for dataset, inputs in config.remote.items():
+        yield from (_remote(f"{dataset}.{name}", path) for name, path in inputs.items())
     free = shutil.disk_usage(state_dir).free
     fix = "" if free >= _LOW_DISK_BYTES else "; free some, as a job needs twice its model's size"
     yield Finding("disk", not fix, f"{text.size(free)} free in {state_dir}{fix}")
@@ -81,11 +84,24 @@ def _dataset(name: str, path: Path) -> Finding:
     return Finding("datasets", True, f"{name}: {path}")
 
 
+def _remote(name: str, path: Path) -> Finding:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(5)
+        try:
+            connection.connect(str(path))
+        except PermissionError:
+            return Finding("remote", False, f"{name}: this user may not connect to {path}; grant it write access")
+        except OSError:
+            return Finding("remote", False, f"{name}: nothing answers on {path}; start its provider")
+    return Finding("remote", True, f"{name}: {path}")
+
+
 def _sandbox(config: Config) -> Finding:
     if not config.sandbox:
         return Finding("sandbox", True, "off, as agent.toml says: job code can do all that this user can")
     if config.confines:
-        return Finding("sandbox", True, f"Landlock version {landlock_version()} and seccomp")
+        limit = "" if confines_sockets() else "; on this kernel job code can reach any Unix socket that this user can"
+        return Finding("sandbox", True, f"Landlock version {landlock_version()} and seccomp{limit}")
     fix = "add landlock to the kernel's lsm= boot option, or use `fedge-agent approve`"
     return Finding("sandbox", False, f"this kernel has no Landlock, so only built-in and approved code runs; {fix}")
 

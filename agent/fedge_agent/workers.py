@@ -1,13 +1,15 @@
 """Warm workers, one for each job. Ending one gives the device its RAM and GPU back."""
 
+import json
 import secrets
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedge.worker.messages import Setup
+from fedge.worker.messages import REMOTE_INPUTS, Setup
 from fedge.worker.process import Worker
 from fedge_agent import metrics
 from fedge_agent.config import Config
@@ -18,6 +20,8 @@ from fedge_agent.job_folder import Code
 class _Warm:
     worker: Worker
     config: Config
+    # The sandbox admits a socket by its inode, which is new once its provider has restarted.
+    sockets: list[int]
     used_at: float
 
 
@@ -30,14 +34,19 @@ class Workers:
         metrics.WORKERS.set_function(lambda: len(self._warm))
 
     def get(self, job_id: str, code: Code, config: Config) -> Worker:
-        warm = self._warm.get(job_id)
-        if not warm or not warm.worker.is_alive or warm.config is not config:
+        warm, remote = self._warm.get(job_id), config.remote.get(code.dataset, {})
+        sockets = list(map(_inode, remote.values()))
+        if not warm or not warm.worker.is_alive or warm.config is not config or warm.sockets != sockets:
             self.end(job_id)
             # A memory limit is for all job code on the device, so only one worker may hold it.
             while len(self._warm) >= (1 if config.memory else config.warm_workers):
                 self.end(next(iter(self._warm)))
-            worker = Worker(self._setup(code, config), lambda line: self._on_output(job_id, line), config.memory)
-            warm = _Warm(worker, config, 0)
+            setup = self._setup(code, config)
+            if remote:
+                Path(setup.scratch).mkdir(parents=True)
+                Path(setup.scratch, REMOTE_INPUTS).write_text(json.dumps(remote, default=str))
+            worker = Worker(setup, lambda line: self._on_output(job_id, line), config.memory)
+            warm = _Warm(worker, config, sockets, 0)
         self._warm.pop(job_id, None)
         self._warm[job_id] = replace(warm, used_at=time.monotonic())
         return warm.worker
@@ -58,6 +67,7 @@ class Workers:
     def _setup(self, code: Code, config: Config) -> Setup:
         dataset = config.datasets[code.dataset]
         others = [path for path in config.datasets.values() if path.resolve() != dataset.resolve()]
+        sockets = [path for path in config.remote.get(code.dataset, {}).values() if _inode(path)]
         return Setup(
             job_folder=str(code.folder),
             scratch=str(self._state_dir / "scratch" / secrets.token_hex(4)),
@@ -66,6 +76,13 @@ class Workers:
             device=config.device,
             threads=config.threads,
             sandboxed=config.confines,
-            also_readable=list(map(str, config.sandbox_readable)),
+            also_readable=list(map(str, (*config.sandbox_readable, *sockets))),
             hidden=list(map(str, (self._state_dir, *others))),
         )
+
+
+def _inode(socket: Path) -> int:
+    """0 where there is no socket."""
+    with suppress(OSError):
+        return socket.stat().st_ino if socket.is_socket() else 0
+    return 0

@@ -12,6 +12,7 @@ class BuiltIn(NamedTuple):
 BUILT_IN: dict[str, BuiltIn] = {
     "images": BuiltIn("fedge.tasks.images.task:Images", 1),
     "reid": BuiltIn("fedge.tasks.reid.task:Reid", 1),
+    "streams": BuiltIn("fedge.tasks.streams.task:Streams", 1),
     "table": BuiltIn("fedge.tasks.table.task:Table", 1),
 }
 

@@ -14,6 +14,8 @@ MAX_FILES = 16
 MAX_METRICS = 64
 MAX_METRIC_NAME = 64
 DISK_FULL = "the disk is full"
+# A JSON file in the scratch folder, which is the worker's home: the socket of each remote input, by name.
+REMOTE_INPUTS = "fedge-remote-inputs.json"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import platform
 import socket
 import struct
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from glob import glob
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +33,8 @@ _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE, _IOCTL_DEV, _RESOLVE_UN
 _READ = _EXECUTE | _READ_FILE | _READ_DIR
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV | _RESOLVE_UNIX
 # How many kinds of file access each version of Landlock can control.
-_RIGHTS_SINCE = {1: 13, 2: 14, 3: 15, 5: 16, 9: 17}
+_SOCKETS_SINCE = 9
+_RIGHTS_SINCE = {1: 13, 2: 14, 3: 15, 5: 16, _SOCKETS_SINCE: 17}
 _SCOPES_SINCE, _ABSTRACT_SOCKETS_AND_SIGNALS = 6, 0b11
 
 
@@ -60,17 +61,25 @@ def landlock_version() -> int:
     return max(0, int(_libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1)))
 
 
+def confines_sockets() -> bool:
+    """Whether a worker can be kept from the Unix sockets that were not named for it."""
+    return landlock_version() >= _SOCKETS_SINCE
+
+
 def die_with_parent() -> None:
     _prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL
 
 
-def confine(readable: Iterable[str], writable: Iterable[str], hidden: Iterable[str], gpu: bool) -> None:
+def confine(readable: Collection[str], writable: Iterable[str], hidden: Iterable[str], gpu: bool) -> None:
     python = [*sys.path, *(f"{root}/{part}" for root in {sys.prefix, sys.base_prefix} for part in ("bin", "lib"))]
     system = [*_expand(_SYSTEM_READABLE), *filter(None, python), f"{sys.prefix}/pyvenv.cfg"]
     devices = _expand(f"{_SYSTEM_WRITABLE} {_GPU_WRITABLE if gpu else ''}")
     secrets = [Path(path).resolve() for path in hidden]
     grants = [grant for path in (*system, *readable) for grant in _around(Path(path).resolve(), _READ, secrets)]
-    grants += [grant for path in (*devices, *writable) for grant in _around(Path(path).resolve(), ~0, secrets)]
+    # A socket is reachable only where it is named itself, not where its folder is.
+    grants += [(Path(path).resolve(), _RESOLVE_UNIX | _READ_FILE) for path in readable if Path(path).is_socket()]
+    for paths, rights in ((devices, ~_RESOLVE_UNIX), (writable, ~0)):
+        grants += [grant for path in paths for grant in _around(Path(path).resolve(), rights, secrets)]
     _prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
     # A daemon that runs as root would otherwise pass on powers that reach around the rest.
     _check(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
