@@ -123,6 +123,13 @@ def test_a_wrong_layout_is_explained(tmp_path, classes, below, words):
         BuiltInRun(tmp_path, "images", [paint(tmp_path / "a", *classes) / below]).play()
 
 
+def test_a_site_with_no_readable_image_says_so(tmp_path):
+    for path in images_in(paint(tmp_path / "a", "red", "blue", count=2)):
+        path.write_bytes(b"")
+    with pytest.raises(FedgeError, match="none of its 4 images"):
+        BuiltInRun(tmp_path, "images", [tmp_path / "a"]).play()
+
+
 @pytest.mark.parametrize(("line", "words"), [("sise = 8", "did you mean 'size'"), ("size = [4, 8]", "size.0")])
 def test_params_are_checked_at_submit(line, words):
     with pytest.raises(BadInput, match=words):
@@ -133,14 +140,13 @@ def test_params_are_checked_at_submit(line, words):
 def test_real_agents_learn_the_orl_faces(fleet, tmp_path):
     for path in unpack("orl-faces/orl_faces.tar.gz", tmp_path / "orl").rglob("*.pgm"):
         shot = int(path.stem)
-        folder = tmp_path / "ab"[shot % 2] / ("test" if shot > 8 else "train") / path.parent.name
+        folder = fleet.data("ab"[shot % 2]) / ("test" if shot > 8 else "train") / path.parent.name
         folder.mkdir(parents=True, exist_ok=True)
         path.rename(folder / path.name)
     for name in "ab":
-        fleet.enrol(name, {"data": tmp_path / name})
+        fleet.enrol(name, {"data": fleet.data(name)})
         fleet.start(name)
     fleet.wait_until_online("a", "b")
     train = {"epochs": 3, "optimizer": "adam"}
     job = fleet.submit(task="images", rounds=10, params={"flip": True, "pad": 2}, train=train)
-    print(metrics := fleet.finish(job, seconds=240)["rounds"][-1]["metrics"])
-    assert metrics["accuracy"] > 0.85
+    assert fleet.finish(job, seconds=240)["rounds"][-1]["metrics"]["accuracy"] > 0.85

@@ -6,13 +6,22 @@ import tomllib
 
 import onnxruntime
 import pytest
+import safetensors.torch
+import torch
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
+import fedge
+from fedge.tasks.reid.data import read_test
+from fedge.tasks.reid.network import build
+from fedge.tasks.reid.params import Params
 from fedge_admin.samples.reid import write_sample
+from fedge_admin.simulation import simulate
 from support.fleet import Fleet
 from support.vision import REPOSITORY, unpack
 
 EXAMPLE = REPOSITORY / "examples" / "pku_reid"
+SETTINGS = tomllib.loads((EXAMPLE / "job.toml").read_text())
 
 
 def add_sites(fleet, folder, names):
@@ -20,6 +29,13 @@ def add_sites(fleet, folder, names):
         fleet.enrol(name, {"data": folder / name})
         fleet.start(name)
     fleet.wait_until_online(*names)
+
+
+def pku_sites(folder):
+    runpy.run_path(EXAMPLE / "prepare.py")["prepare"](
+        unpack("pku-reid/pku-reid.tar.gz", folder / "all"), folder / "data"
+    )
+    return folder / "data"
 
 
 def test_no_classifier_or_name_is_on_the_wire_and_the_coordinator_distils(tmp_path):
@@ -47,15 +63,34 @@ def test_no_classifier_or_name_is_on_the_wire_and_the_coordinator_distils(tmp_pa
 
 @pytest.mark.slow
 def test_three_real_agents_on_pku_reid(fleet, tmp_path):
-    """The example, shrunk to what a CPU does in a minute. Guessing has an mAP of about 4%."""
-    runpy.run_path(EXAMPLE / "prepare.py")["prepare"](unpack("pku-reid/pku-reid.tar.gz", tmp_path / "all"), tmp_path)
-    add_sites(fleet, tmp_path, "abc")
-    pattern = tomllib.loads((EXAMPLE / "job.toml").read_text())["params"]["pattern"]
-    params = {"model": "cnn", "size": [64, 32], "pad": 2, "jitter": 0.3, "backbone_lr_scale": 1, "pattern": pattern}
-    job = fleet.submit(task="reid", rounds=15, params=params, train={"epochs": 2}, evaluate={"every": 0})
+    add_sites(fleet, pku_sites(tmp_path), "abc")
+    job = fleet.submit(**SETTINGS | {"dataset": "data"})
     last = fleet.finish(job, seconds=240)["rounds"][-1]
-    print(last["metrics"])
     assert [site["test_samples"] for site in last["sites"].values()] == [296] * 3
-    assert last["metrics"]["mAP"] > 0.1
+    assert last["metrics"]["rank1"] > 0.3 and last["metrics"]["mAP"] > 0.24
     fleet.client.export(job, "onnx", "last", tmp_path / "model.onnx")
     assert onnxruntime.InferenceSession(tmp_path / "model.onnx").get_outputs()[0].shape[1] == 512
+
+
+@pytest.mark.slow
+def test_the_untuned_resnet_gives_the_reference_scores_on_pku_reid(tmp_path):
+    """It checks the names, the decoding, the network and the scores together. It downloads the weights."""
+    params, columns = Params(model="resnet18", size=(128, 64), pattern=SETTINGS["params"]["pattern"]), []
+    queries, _ = read_test(pku_sites(tmp_path) / "a", params)
+    backbone = build(params, 2)[:-2].eval()
+    weights = safetensors.torch.load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    assert not backbone.load_state_dict(weights, strict=False).missing_keys
+    for images in (queries, queries.gallery):
+        pixels, labels = map(torch.stack, zip(*images, strict=True))
+        with torch.no_grad():
+            columns += [torch.cat([backbone(batch) for batch in pixels.split(32)]), *labels.T]
+    found = fedge.reid.scores(*columns)
+    assert [found[name] for name in ("rank1", "rank5", "mAP")] == pytest.approx([0.132, 0.429, 0.117], abs=0.005)
+
+
+@pytest.mark.slow
+def test_the_shared_model_beats_every_site_alone_on_pku_reid(tmp_path):
+    compared = simulate(EXAMPLE, pku_sites(tmp_path), split="folders", compare="alone,pooled", quiet=True)["comparison"]
+    assert "cannot be pooled" in compared["pooled"]["error"] and len(compared["agents"]) == 3
+    for site in compared["agents"].values():
+        assert all(site["federated"][name] > site["alone"][name] for name in ("rank1", "mAP"))

@@ -46,6 +46,8 @@ class Images(Task):
         # A device that joined after the classes were agreed may have others.
         known = {file: numbers[name] for file, name in files.items() if name in numbers}
         images = CachedImages([*known], [*known.values()], self._params.image_size, self._params.cache_mib * 2**20)
+        if split == "train" and known:
+            images.require_some()
         skipped = {"unreadable": images.unreadable, "unknown_class": len(files) - len(known)}
         self._skipped = {**self._skipped, split: {reason: count for reason, count in skipped.items() if count}}
         return images.fastest()

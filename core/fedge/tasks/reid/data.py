@@ -52,6 +52,7 @@ def read_training(root: Path, params: Params) -> tuple[CachedImages, Skipped]:
     numbers = {person: number for number, person in enumerate(sorted({shot.person for shot in listing.shots}))}
     paths, labels = [shot.path for shot in listing.shots], [numbers[shot.person] for shot in listing.shots]
     images = CachedImages(paths, labels, params.size, params.cache_mib * 2**20)
+    images.require_some()
     return images, _skipped(images.unreadable, len(listing.unnamed))
 
 

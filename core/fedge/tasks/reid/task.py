@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import Subset
 
 from fedge.errors import FedgeError
 from fedge.methods.fedreid import COSINE_DISTANCE
@@ -36,7 +36,10 @@ class Reid(Task):
     def dataset(self, path: Path, split: str) -> Any:
         data, skipped = (reading.read_training if split == "train" else reading.read_test)(path, self._params)
         self._skipped = {**self._skipped, split: skipped}
-        return data.fastest() if isinstance(data, CachedImages) else data
+        if not isinstance(data, CachedImages):
+            return data
+        self._images = len(data)
+        return data.fastest()
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return nn.functional.cross_entropy(output, target, label_smoothing=self._params.label_smoothing)
@@ -51,7 +54,8 @@ class Reid(Task):
         return optimizer
 
     def train(self, model: nn.Module, data: Any) -> dict[str, float]:
-        if isinstance(data, ConcatDataset):
+        # Only a simulation that joins sites gives more images than one of them has.
+        if len(data) > self._images:
             raise FedgeError("each site numbers its own identities, so their data cannot be pooled")
         probe, _ = next(Batches(data, self.settings, self.device, model).shuffled(1))
         before = _outputs(model, probe)
@@ -73,8 +77,7 @@ class Reid(Task):
     ) -> dict[str, float]:
         paths = list(images_in(path))
         images = CachedImages(paths, [0] * len(paths), self._params.size, self._params.cache_mib * 2**20)
-        if not len(images):
-            raise FedgeError("the dataset for distillation is not a folder with readable images")
+        images.require_some()
         # An image's label is its row in the targets.
         images.labels = torch.arange(len(images))
         targets, count = torch.zeros(len(images), self._params.embedding), 0

@@ -53,6 +53,13 @@ class CachedImages(Dataset[tuple[Tensor, Tensor]]):
             raise FedgeError("an image was removed or damaged while the job ran; restart the agent to list them again")
         return torch.tensor(pixels), self.labels[row]
 
+    def require_some(self) -> None:
+        if not self._paths:
+            raise FedgeError(
+                f"none of its {self.unreadable} images to train on can be read; they must be in a usual format such as "
+                "JPEG or PNG, and any links must lead into the dataset or sandbox_readable"
+            )
+
     def fastest(self) -> Dataset[tuple[Tensor, ...]]:
         """Plain tensors if all are cached, which the training loop batches in one step, and on the GPU."""
         return TensorDataset(self.cache, self.labels) if len(self.cache) == len(self) else self
