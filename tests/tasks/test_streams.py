@@ -12,6 +12,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from fedge import facts
+from fedge.streams import Group
+from fedge.tasks.streams.task import Streams
 from fedge.worker.sandbox import confines_sockets
 from fedge_admin.job_files import read_job
 from fedge_admin.samples.streams import write_sample
@@ -87,6 +90,26 @@ def test_a_worker_reaches_only_its_datasets_sockets_even_after_they_restart(flee
     assert {record["metrics"]["train_reached"] for record in rounds} == {0}
     assert not any(record["rejected"] for record in rounds[done + 1 :])
     assert fleet.weights(job)["bias"] == 3 * rounds[-1]["round"]
+
+
+def test_a_subclass_advances_a_channel_of_its_own(tmp_path):
+    class Calibrated(Streams):
+        params = {"inputs": ["x"], "window": 8}
+
+        def channels(self, inputs, recording):
+            return super().channels(inputs, recording) | {"zero": Group({"zero": inputs.sensor(recording, "zero")})}
+
+        def read(self, step, channels):
+            return {"x": step.rows("x") - (channels["zero"].step or next(channels[1]))["zero"]}
+
+    np.save(tmp_path / "x.npy", np.arange(20) + 100)
+    np.save(tmp_path / "zero.npy", [100])
+    (tmp_path / "labels.csv").write_text("0,7,b\n10,19,A\n")
+    task = Calibrated()
+    task.schema = facts.decode(facts.encode(task.describe(tmp_path)))
+    windows, targets = task.dataset(tmp_path, "train").tensors
+    assert windows[..., 0].tolist() == [list(range(8)), list(range(10, 18))] and targets.tolist() == [1, 0]
+    assert task.dataset(tmp_path, "test") is None
 
 
 def test_remote_inputs_need_a_dataset():

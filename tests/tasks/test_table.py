@@ -19,6 +19,7 @@ HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 EXAMPLE = Path(__file__).parents[2] / "examples/heart_disease"
 
 
+@pytest.mark.slow
 def test_the_template_learns_its_sample(tmp_path):
     write_sample(tmp_path)
     result = simulate(TEMPLATES / "table", tmp_path, agents=2, workers=1, quiet=True)

@@ -198,6 +198,14 @@ def test_sites_that_differ_are_named_with_the_column(tmp_path, odd, words):
         schema.encode(read(tmp_path, odd), "train")
 
 
+def test_an_ignored_column_is_not_sent_and_a_misspelt_one_is_refused(tmp_path):
+    sites = {"a": "x,name,y\n" + "1,SECRET,0\n2,SECRET,1\n" * 5, "b": "x,y\n1,0\n"}
+    schema, sent = pooled(tmp_path, sites, ignore=["Name"])
+    assert [field.name for field in schema.features] == ["x"] and "SECRET" not in str(sent)
+    with pytest.raises(FedgeError, match="no site has the column 'nmae'; did you mean 'name'"):
+        pooled(tmp_path, {"a": sites["a"]}, ignore=["nmae"])
+
+
 def test_it_needs_no_torch():
     code = "import sys, fedge.tasks.table.schema; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -10,8 +10,9 @@ class Network(nn.Module):
     means: Tensor
     scales: Tensor
 
-    def __init__(self, means: list[float], scales: list[float], width: int, classes: int) -> None:
+    def __init__(self, means: list[float], scales: list[float], width: int, classes: int, jitter: float) -> None:
         super().__init__()
+        self._jitter = jitter
         self.register_buffer("means", torch.tensor(means), persistent=False)
         self.register_buffer("scales", torch.tensor(scales), persistent=False)
         # No BatchNorm: one wearer's statistics are not another's.
@@ -23,5 +24,10 @@ class Network(nn.Module):
         self.head = nn.Linear(2 * width, classes)
 
     def forward(self, raw: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.body(((raw - self.means) / self.scales).transpose(1, 2)).mean(2))
+        scaled = (raw - self.means) / self.scales
+        if self.training and self._jitter:
+            # No two sensors are mounted or calibrated alike.
+            gain, offset = self._jitter * torch.randn(2, len(raw), 1, raw.shape[2], device=raw.device)
+            scaled = scaled * (1 + gain) + offset
+        logits: Tensor = self.head(self.body(scaled.transpose(1, 2)).mean(2))
         return logits

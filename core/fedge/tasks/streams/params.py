@@ -18,6 +18,7 @@ class Params(Settings):
     # Default: half a window.
     stride: int | None = Field(None, ge=1)
     width: int = Field(32, ge=1, le=1024)
+    jitter: float = Field(0.1, ge=0, le=1)
     deadline: Annotated[Seconds, Field(gt=0)] = 30
 
     @model_validator(mode="after")

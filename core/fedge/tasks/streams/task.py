@@ -62,7 +62,7 @@ class Streams(Task):
         scales = np.sqrt(np.where(variances > 1e-13 * means**2, variances, 1))
         if len(self._classes) < 2:
             raise FedgeError(f"the input {self._params.label!r} has only one class in the whole fleet")
-        return Network(means.tolist(), scales.tolist(), self._params.width, len(self._classes))
+        return Network(means.tolist(), scales.tolist(), self._params.width, len(self._classes), self._params.jitter)
 
     def dataset(self, path: Path, split: str) -> TensorDataset | None:
         widths = {name: int(kind.split()[0]) for name, kind in self.schema["inputs"].items()}

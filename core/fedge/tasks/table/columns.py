@@ -73,10 +73,12 @@ class ColumnBuilder:
         self._rows += len(numbers)
 
     def add(self, stretch: Sequence[str]) -> None:
-        # float() would take 1_2 for twelve.
-        if self._mark != "," and "_" not in "".join(stretch):
+        joined, has_commas = "".join(stretch), self._mark == ","
+        # float() would take 1_2 for twelve, and a thousands mark for a decimal point.
+        if "_" not in joined and not (has_commas and "." in joined):
+            plain = (cell.replace(",", ".") for cell in stretch) if has_commas else stretch
             with suppress(ValueError):
-                return self.add_numbers(np.array([float(cell or "nan") for cell in stretch]))
+                return self.add_numbers(np.array([float(cell or "nan") for cell in plain]))
         distinct = {cell: index for index, cell in enumerate(dict.fromkeys(stretch))}
         meanings = np.array([self._meaning(cell, stretch) for cell in distinct])
         numbers, words = meanings[[distinct[cell] for cell in stretch]].T

@@ -4,7 +4,7 @@ import csv
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
@@ -28,12 +28,14 @@ class Table:
     file: str
     # By `column_key`, in the file's order.
     columns: dict[str, Column]
+    # Those of `[params] ignore` that the file has.
+    ignored: set[str]
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).values)
 
     def take(self, rows: Array) -> "Table":
-        return Table(self.file, {key: column.take(rows) for key, column in self.columns.items()})
+        return replace(self, columns={key: column.take(rows) for key, column in self.columns.items()})
 
 
 def read_split(path: Path, split: str, params: Params) -> Table | None:
@@ -54,12 +56,13 @@ def read_table(path: Path, params: Params) -> Table:
     try:
         if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise FedgeError("it is a workbook or an archive; save it as CSV or Parquet")
-        columns = _parquet(path, params) if magic == b"PAR1" else _text(path, params)
+        names, columns = _parquet(path, params) if magic == b"PAR1" else _text(path, params)
     except UnicodeDecodeError:
         raise FedgeError(f"{path.name} is not UTF-8 text; save it as UTF-8") from None
     except FedgeError as error:
         raise FedgeError(f"{path.name}: {error}") from None
-    return Table(path.name, {column_key(column.name): column for column in columns})
+    ignored = set(map(column_key, names)) & set(map(column_key, params.ignore))
+    return Table(path.name, {column_key(column.name): column for column in columns}, ignored)
 
 
 def _find_files(path: Path) -> tuple[Path, Path | None]:
@@ -91,7 +94,7 @@ def _used(names: Sequence[str], params: Params) -> dict[int, str]:
     return used
 
 
-def _text(path: Path, params: Params) -> list[Column]:
+def _text(path: Path, params: Params) -> tuple[list[str], list[Column]]:
     lines = array("Q")
     with path.open(encoding="utf-8-sig", newline="") as file:
         if not any(map(str.strip, first_lines := list(islice(file, 4 * MAX_TITLE_ROWS)))):
@@ -107,7 +110,7 @@ def _text(path: Path, params: Params) -> list[Column]:
                 for position, builder in builders.items():
                     builder.add(stretch[position])
                 stretch = list(zip(*islice(rows, size), strict=True))
-            return [builder.finish() for builder in builders.values()]
+            return layout.names, [builder.finish() for builder in builders.values()]
         except BadCell as error:
             raise FedgeError(f"line {lines[error.row]}: {error}") from None
 
@@ -148,7 +151,7 @@ def _builders(used: dict[int, str], sample: Sequence[Sequence[str]], params: Par
     return builders
 
 
-def _parquet(path: Path, params: Params) -> list[Column]:
+def _parquet(path: Path, params: Params) -> tuple[list[str], list[Column]]:
     import duckdb
 
     columns = []
@@ -176,4 +179,4 @@ def _parquet(path: Path, params: Params) -> list[Column]:
         raise FedgeError("it is not a whole Parquet file; write it again") from None
     except BadCell as error:
         raise FedgeError(f"row {error.row + 1}: {error}") from None
-    return columns
+    return names, columns

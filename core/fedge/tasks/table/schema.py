@@ -16,6 +16,7 @@ from fedge.tasks.table.columns import Column
 from fedge.tasks.table.params import Params, column_key
 from fedge.tasks.table.reader import Table
 from fedge.tensors.layout import Array
+from fedge.text import suggest
 
 MAX_CLASSES = 4096
 # A numeric label with more values than this is a quantity, unless the job says otherwise.
@@ -31,7 +32,7 @@ def describe(table: Table, params: Params) -> dict[str, Any]:
         raise FedgeError(f"{table.file} has no rows with a value in the column {params.label!r}")
     columns = {key: _facts(column, params, key == params.label_key) for key, column in table.columns.items()}
     kinds = {key: column.kind for key, column in table.columns.items()}
-    return {"kinds": Alike("column", kinds, _ADVICE), "rows": len(table), "columns": columns}
+    return {"kinds": Alike("column", kinds, _ADVICE), "rows": len(table), "columns": columns, "ignored": table.ignored}
 
 
 def _facts(column: Column, params: Params, is_label: bool) -> dict[str, Any]:
@@ -82,6 +83,9 @@ class Schema:
 
     def __init__(self, pooled: Mapping[str, Any], params: Params) -> None:
         self._params, kinds, columns = params, pooled["kinds"], pooled["columns"]
+        for name in params.ignore:
+            if column_key(name) not in pooled["ignored"]:
+                raise FedgeError(f"[params] ignore: no site has the column {name!r}; {suggest(name, kinds)}")
         order = dict.fromkeys([*map(column_key, params.features or params.columns), *kinds])
         self.features = [
             _field(columns[key], kinds[key], params.max_categories)
