@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test test-slow test-cuda chaos lint stubs bench bench-scale
+.PHONY: demo install test test-slow test-cuda chaos lint stubs bench
 
 demo: .venv/runtime-installed
 	$(BIN)/fedge demo
@@ -13,7 +13,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not cuda"
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 test-cuda: install
 	$(BIN)/pytest -m cuda
@@ -35,11 +35,9 @@ lint: install
 stubs: install
 	proto/generate
 
+# Rounds, beside Flower and FLARE. docs/benchmarks.md lists the other scripts.
 bench: install
 	$(BIN)/python bench/rounds.py
-
-bench-scale: install
-	$(BIN)/python bench/scale.py
 
 .venv/runtime-installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -19,7 +19,7 @@ from harness import BenchError, Lab, isolated
 from peers import venvs
 from peers.flower import NO_REPORTING
 from rounds import targets_table
-from targets import Figures, Results, Verdict, _at_least
+from targets import Figures, Results, Verdict, at_least
 
 CORES = len(os.sched_getaffinity(0))
 PFL = ["-m", "peers.simulations.apple_pfl"]
@@ -63,7 +63,7 @@ def judge(results: Results) -> list[Verdict]:
         return theirs / ours
 
     return [
-        _at_least(level, f"{case} agents, against {peer}", lead(case, peer), bound, "x")
+        at_least(level, f"{case} agents, against {peer}", lead(case, peer), bound, "x")
         for case in results
         for level, peer, bound in TARGETS
     ]

@@ -8,7 +8,6 @@ Exits 1 when the target is missed or a contender fails.
 
 import argparse
 import contextlib
-import ipaddress
 import itertools
 import json
 import math
@@ -25,9 +24,6 @@ import numpy as np
 import psutil
 import tomli_w
 import torch
-from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from rich.console import Console
 from rich.table import Table
 from safetensors.numpy import load_file, save_file
@@ -148,20 +144,11 @@ def run_fedge(lab: Lab, far: list[str], seed: int) -> Result:
     return Result(seconds, len(job["rounds"]), accuracy, mb)
 
 
-def write_tls(folder: Path, host: str) -> None:
-    """As `keys.write_tls`, for another address than loopback."""
-    ca_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(host))])
-    (folder / "ca.pem").write_bytes(keys._certificate("ca", ca_key, x509.BasicConstraints(True, None), ca_key))
-    (folder / "tls.pem").write_bytes(keys._certificate("peer", key, names, ca_key))
-    (folder / "tls.key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-
-
 def prepare_flower(lab: Lab, venv: Path) -> None:
     venvs.activate(lab, venv)
     driver.prepare(lab, Case(params=0, clients=len(AGENTS), rounds=MOST_ROUNDS))
     lab.env.update(NO_REPORTING, FLWR_HOME=str(lab.folder), BENCH_ADDRESS=ADDRESS)
-    write_tls(lab.folder, HOST)
+    keys.write_tls(lab.folder, HOST)
 
 
 def flower_env(lab: Lab, name: str) -> dict[str, str]:

@@ -33,10 +33,10 @@ def judge(results: Results) -> list[Verdict]:
         return figure(case, "fedge", "server_peak_rss_mb")
 
     return [
-        _at_least("must", "large round, against the fastest peer", lead("large", *PEERS), 2.2, "x"),
-        _at_least("aim", "large round, against the fastest peer", lead("large", *PEERS), 3, "x"),
-        _at_least("must", "small round, against flare", lead("small", "flare"), 40, "x"),
-        _at_least("aim", "small round, against flare-executor", lead("small", "flare-executor"), 40, "x"),
+        at_least("must", "large round, against the fastest peer", lead("large", *PEERS), 2.2, "x"),
+        at_least("aim", "large round, against the fastest peer", lead("large", *PEERS), 3, "x"),
+        at_least("must", "small round, against flare", lead("small", "flare"), 40, "x"),
+        at_least("aim", "small round, against flare-executor", lead("small", "flare-executor"), 40, "x"),
         _at_most("aim", "small round", 1000 * figure("small", "fedge"), 12, " ms"),
         _at_most("must", "coordinator's peak, 4 agents", peak("large"), 400, " MiB"),
         _at_most("must", "coordinator's peak, 8 agents", peak("large-8"), 400, " MiB"),
@@ -45,7 +45,7 @@ def judge(results: Results) -> list[Verdict]:
     ]
 
 
-def _at_least(level: str, what: str, measured: float, bound: float, unit: str) -> Verdict:
+def at_least(level: str, what: str, measured: float, bound: float, unit: str) -> Verdict:
     return _verdict(level, f"{what}: {bound}{unit} or more", measured, unit, measured >= bound)
 
 

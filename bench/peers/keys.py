@@ -10,12 +10,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
 
-def write_tls(folder: Path) -> None:
-    """Write ca.pem, and tls.pem with tls.key for 127.0.0.1."""
+def write_tls(folder: Path, host: str = "127.0.0.1") -> None:
+    """Write ca.pem, and tls.pem with tls.key for that address."""
     ca_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
-    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(host))])
     (folder / "ca.pem").write_bytes(_certificate("ca", ca_key, x509.BasicConstraints(True, None), ca_key))
-    (folder / "tls.pem").write_bytes(_certificate("peer", key, loopback, ca_key))
+    (folder / "tls.pem").write_bytes(_certificate("peer", key, names, ca_key))
     (folder / "tls.key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
 
 

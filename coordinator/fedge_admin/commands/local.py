@@ -24,7 +24,7 @@ def demo(
     """Train on real agents on this machine, and leave model.onnx."""
     from fedge_admin.demo import run_demo
 
-    _clean_up_when_ended()
+    clean_up_when_ended()
     done = run_demo(name, out)
     score = f"In onnxruntime, {done['model']} {done['verdict']}."
     emit(done, as_json, lambda job: f"{job_view.describe(job, 5)}\n\n{score}\nFor a job of your own: fedge new my-job")
@@ -61,7 +61,7 @@ def check(folder: JobFolder, dataset: Datasets = None, as_json: AsJson = False) 
     async def run(scratch: Path) -> dict[str, object]:
         return await Check(files, paths[files.job.dataset], scratch).run()
 
-    _clean_up_when_ended()
+    clean_up_when_ended()
     with tempfile.TemporaryDirectory(prefix="fedge-check-", ignore_cleanup_errors=True) as scratch:
         result = asyncio.run(run(Path(scratch)))
     emit(
@@ -75,6 +75,6 @@ def check(folder: JobFolder, dataset: Datasets = None, as_json: AsJson = False) 
     )
 
 
-def _clean_up_when_ended() -> None:
+def clean_up_when_ended() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)

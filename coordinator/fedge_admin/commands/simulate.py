@@ -9,7 +9,7 @@ from fedge import text
 from fedge.command import AsJson, Datasets, parse_datasets
 from fedge.errors import BadInput
 from fedge_admin import job_view
-from fedge_admin.commands.local import JobFolder, _clean_up_when_ended
+from fedge_admin.commands.local import JobFolder, clean_up_when_ended
 from fedge_admin.output import emit, table
 
 
@@ -44,7 +44,7 @@ def simulate(
     name, paths = read_job(folder).job.dataset, parse_datasets(dataset)
     if name not in paths:
         raise BadInput(f"the job reads the dataset {name!r}; give --dataset {name}=PATH")
-    _clean_up_when_ended()
+    clean_up_when_ended()
     given["datasets"] = paths
     options = {key: given[key] for key in Options.model_fields if given[key] is not None}
     job = simulation.simulate(folder, paths[name], out=out, **options)

@@ -1,8 +1,10 @@
 """The virtual agents. All that one holds is a file of private state and the names of what it last downloaded."""
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from fedge.blob import Blob
@@ -66,12 +68,16 @@ class VirtualFleet:
             if error.fault == Fault.UNFIT:
                 raise FedgeError(error.in_full) from None
             return Done(agent, Failed(agent, error.in_full), self.conditions.link_seconds(down), down)
-        payload = Blob.from_file(outputs["result"])
-        kept = Blob.from_file(outputs["kept"]) if outputs["kept"].stat().st_size else None
+        payload, kept = _unhashed(outputs["result"]), _unhashed(outputs["kept"])
         working = self.conditions.work_seconds(agent, ask, report.samples, measured)
         outcome = _checked(ask, Reply(agent, report.samples, report.metrics, working, payload))
         return Done(
-            agent, outcome, working + self.conditions.link_seconds(down + payload.size), down, payload.size, kept
+            agent,
+            outcome,
+            working + self.conditions.link_seconds(down + payload.size),
+            down,
+            payload.size,
+            kept if kept.size else None,
         )
 
     def _download(self, agent: str, ask: Ask, blobs: dict[str, Blob]) -> int:
@@ -82,6 +88,11 @@ class VirtualFleet:
         if "model" in missing and (patch := ask.patch_from(has.get("model", ""))):
             missing["model"] = patch
         return sum(blob.size for blob in missing.values())
+
+
+def _unhashed(path: Path) -> Blob:
+    """Nothing here crosses a link that could damage it, so any name that is unique serves as its digest."""
+    return Blob(secrets.token_hex(32), path.stat().st_size, path)
 
 
 def _checked(ask: Ask, reply: Reply) -> Delivered | Failed:

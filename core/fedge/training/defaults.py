@@ -50,6 +50,10 @@ def optimizer(model: nn.Module, settings: Train) -> torch.optim.Optimizer:
 
 def scores_and_labels(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Classes lie on the last axis of (batch, classes) and (batch, time, classes), and on axis 1 of images."""
-    if output.ndim <= 3 and output.numel() == target.numel() * output.shape[-1]:
+    if (
+        output.ndim <= 3
+        and (output.ndim, target.ndim) != (2, 1)
+        and output.numel() == target.numel() * output.shape[-1]
+    ):
         return output.reshape(-1, output.shape[-1]), target.reshape(-1).long()
     return output, target.long()

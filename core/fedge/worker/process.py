@@ -210,7 +210,7 @@ def _environment(setup: Setup) -> dict[str, str]:
         **({"OMP_NUM_THREADS": str(setup.threads)} if setup.threads else {}),
         "HOME": setup.scratch,
         "TMPDIR": setup.scratch,
-        # A unit's dynamic user has no entry in /etc/passwd, and torch asks for a name.
+        # torch asks for a user's name, and a container's user may have none.
         "USER": "fedge",
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONHASHSEED": "0",
