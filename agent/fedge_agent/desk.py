@@ -29,6 +29,7 @@ from fedge_agent import metrics
 from fedge_agent.config import Config
 from fedge_agent.connection import Connection, LinkLost, TooLate
 from fedge_agent.job_folder import Code, Finished, JobFolder
+from fedge_agent.kept import collect_kept
 from fedge_agent.limits import Limits
 from fedge_agent.workers import Workers
 
@@ -117,6 +118,8 @@ class Desk:
             self._workers.end(job_id)
             self._folders.pop(job_id, None)
             shutil.rmtree(self._state_dir / "work" / job_id, ignore_errors=True)
+        if job_ids:
+            collect_kept(self._state_dir, unfinished=self._jobs())
 
     def _start(self, work: Awaitable[None]) -> asyncio.Task[None]:
         task = asyncio.ensure_future(work)
@@ -171,7 +174,7 @@ class Desk:
 
     async def _compute(self, held: Held, folder: JobFolder, code: Code, inputs: dict[str, Path]) -> Finished:
         assignment, started = held.assignment, time.monotonic()
-        if kept := folder.kept_state(assignment):
+        if kept := folder.kept.starting_point(assignment):
             inputs["kept"] = kept
         request = Request(assignment.kind, assignment.round, json.loads(assignment.options or "{}"))
         held.doing, held.worker = "working", self._workers.get(assignment.job, code, self._config())

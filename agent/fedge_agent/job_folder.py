@@ -1,9 +1,8 @@
-"""What the agent keeps on disk for one job.
+"""What the agent has on disk for a job, until that ends.
 
 work/JOB/blobs/     the inputs of the latest assignment, whole or in part
 work/JOB/results/   finished work of the latest round, until the next begins
 work/JOB/code/      the job's folder
-kept/JOB/ROUND      private state after a round; the only part that outlives the job
 """
 
 import shutil
@@ -17,9 +16,10 @@ from google.protobuf.message import DecodeError
 from fedge import bundle
 from fedge.blob import INLINE_BYTES, Blob
 from fedge.errors import BadInput
-from fedge.files import make_folder, move_durably, sync, write_durably
+from fedge.files import sync, write_durably
 from fedge.settings import parse_toml
 from fedge.v1.fleet_pb2 import Assignment, Result
+from fedge_agent.kept import Kept
 
 # Shorter work is cheaper to do again after a power cut than to sync, and syncing wears SD cards.
 WORTH_SYNCING_SECONDS = 5.0
@@ -43,7 +43,7 @@ class Finished:
 class JobFolder:
     def __init__(self, state_dir: Path, job_id: str) -> None:
         self.code: Code | None = None
-        self._root, self._kept = state_dir / "work" / job_id, state_dir / "kept" / job_id
+        self._root, self.kept = state_dir / "work" / job_id, Kept(state_dir, job_id)
         self._blobs, self._results = self._root / "blobs", self._root / "results"
         for folder in (self._blobs, self._results):
             folder.mkdir(parents=True, exist_ok=True)
@@ -114,9 +114,7 @@ class JobFolder:
             written.unlink()
             raise BadInput(f"its result has {size} bytes, and this exchange allows {assignment.max_result_bytes}")
         if assignment.kind == "train" and self.outputs["kept"].stat().st_size:
-            # Durable before the update is sent: once that counts, this is what the next round starts from.
-            make_folder(self._kept)
-            move_durably(self.outputs["kept"], self._kept / str(assignment.round))
+            self.kept.save(self.outputs["kept"], assignment.round)
         is_large, is_precious = size > INLINE_BYTES, result.seconds >= WORTH_SYNCING_SECONDS
         if is_large:
             self._result_files.add(stem)
@@ -144,18 +142,6 @@ class JobFolder:
             _recycle(self._results / name, self.outputs["result"])
             self._result_files.remove(name)
         return bool(stale)
-
-    def kept_state(self, assignment: Assignment) -> Path | None:
-        """What was kept after the last round that counted. Training drops the rest, which can never count now."""
-        if not assignment.kept_round or not self._kept.exists():
-            return None
-        rounds = sorted(int(path.name) for path in self._kept.iterdir())
-        # After a restore the coordinator may name a round that is long gone here; the nearest then serves.
-        chosen = max((number for number in rounds if number <= assignment.kept_round), default=min(rounds, default=0))
-        for number in rounds:
-            if number != chosen and assignment.kind == "train":
-                (self._kept / str(number)).unlink()
-        return self._kept / str(chosen) if rounds else None
 
     def _save(self, stem: str, result: Result, durably: bool) -> None:
         path = self._results / f"{stem}.result"

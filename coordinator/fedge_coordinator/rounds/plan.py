@@ -89,8 +89,9 @@ def _play_round(
     is_last, evaluations = bool(stopping.ending(job, number, memo)), []
     if is_last or (rules.every and number % rules.every == 0 and trained - no_test_data):
         ask = transfers.wrap(_evaluation(job, number, outcome.model, inputs, is_last))
-        # In an asynchronous job the others are busy with their next update.
-        replies = yield replace(ask, only=frozenset(trained)) if job.method.is_asynchronous and not is_last else ask
+        replies = (
+            yield replace(ask, only=_quick(outcome.updates)) if job.method.is_asynchronous and not is_last else ask
+        )
         evaluations = [reply for reply in replies if reply.samples]
         no_test_data.update(reply.agent for reply in replies if not reply.samples and reply.agent in trained)
     metrics |= pool_evaluations(evaluations) | {n: v if math.isfinite(v) else None for n, v in outcome.metrics.items()}
@@ -98,6 +99,12 @@ def _play_round(
     blobs = {"model": outcome.model.blob, **{STATE_PREFIX + name: blob for name, blob in outcome.state.items()}}
     blobs |= private | transfers.downlink.to_commit()
     return Commit(Checkpoint(number, blobs, memo), outcome.updates, evaluations, metrics, outcome.details)
+
+
+def _quick(updates: Sequence[Reply]) -> frozenset[str]:
+    """Who evaluates in an asynchronous job. The others are busy training, and a slow one would hold everyone up."""
+    quickest = min(update.seconds for update in updates)
+    return frozenset(update.agent for update in updates if update.seconds <= 4 * abs(quickest))
 
 
 def _first_weights(job: Job, built: Blob, new_file: Callable[[], Path]) -> dict[str, Blob]:
