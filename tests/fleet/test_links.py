@@ -61,7 +61,7 @@ def test_a_wrong_name_gives_both_names_and_a_name_can_be_added(fleet):
         eventually(lambda: "names 127.0.0.1, not 127.0.0.2" in fleet.log("a"))
         assert "fedge-coordinator add-host 127.0.0.2" in fleet.log("a")
         run("fedge-coordinator", "add-host", "127.0.0.2", "--state-dir", fleet.folder / "coordinator")
-        fleet.wait_until_online("a")
+        eventually(lambda: "connected to 127.0.0.2" in fleet.log("a"))
 
 
 @pytest.mark.slow
