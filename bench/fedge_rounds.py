@@ -50,6 +50,8 @@ def main() -> None:
             lab.run(f"join{index}", agent, "join", token, "--state-dir", name, "--name", name, "--dataset", "none=job")
             agents.append(lab.spawn(name, agent, "run", "--state-dir", name, "--metrics", f"127.0.0.1:{9800 + index}"))
         lab.wait_for(lambda: lab.log("coordinator").count(" connected") == case.clients, "the agents")
+        time.sleep(2)
+        idle = max(map(rss_mb, agents))
         lab.run("submit", *admin, "job", "submit", "job")
         # Memory counts from when the worker that built the first weights has gone: that is, during rounds.
         lab.wait_for(lambda: "first weights committed" in lab.log("coordinator"), "the first weights", seconds=300)
@@ -60,9 +62,14 @@ def main() -> None:
         first_values = [tensor[0] for tensor in load_file(lab.folder / "model.safetensors").values()]
         if not np.allclose(first_values, case.rounds) or any(len(each["agents"]) != case.clients for each in rounds):
             raise BenchError("the weights did not go up by 1 a round")
-        # An agent is idle after its job, so that anything that it failed to give back shows.
+        # Peers' idle memory is taken before the job. Ours is taken after it too, to show what is not given back.
         time.sleep(3)
-        report(list(accumulate(each["seconds"] for each in rounds)), peak.mb, max(map(rss_mb, agents)))
+        report(
+            list(accumulate(each["seconds"] for each in rounds)),
+            peak.mb,
+            idle,
+            idle_after_job_mb=max(map(rss_mb, agents)),
+        )
 
 
 if __name__ == "__main__":

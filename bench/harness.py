@@ -176,11 +176,13 @@ def _total_mb(processes: Iterable[psutil.Process]) -> float:
     return total / 2**20
 
 
-def report(round_ends: Sequence[float], server_peak_mb: float, idle_client_mb: float | None = None) -> None:
+def report(
+    round_ends: Sequence[float], server_peak_mb: float, idle_client_mb: float | None = None, **more: float
+) -> None:
     """Print the result line. A round lasts from one end to the next, in seconds, which leaves the first one out."""
     result = {
         "round_s": round(statistics.median(end - start for start, end in itertools.pairwise(round_ends)), 5),
         "server_peak_rss_mb": round(server_peak_mb, 1),
         "idle_client_rss_mb": None if idle_client_mb is None else round(idle_client_mb, 1),
     }
-    print(json.dumps(result), flush=True)
+    print(json.dumps(result | more), flush=True)

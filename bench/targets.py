@@ -42,6 +42,7 @@ def judge(results: Results) -> list[Verdict]:
         _at_most("must", "coordinator's peak, 8 agents", peak("large-8"), 400, " MiB"),
         _at_most("must", "coordinator's peak, 16 agents", peak("large-16"), 400, " MiB"),
         _at_most("must", "idle agent", figure("large", "fedge", "idle_client_rss_mb"), 65, " MiB"),
+        _at_most("aim", "idle agent, after that job", figure("large", "fedge", "idle_after_job_mb"), 65, " MiB"),
     ]
 
 

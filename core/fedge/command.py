@@ -39,6 +39,8 @@ def run_app(app: typer.Typer) -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     # The system's resolver also knows mDNS names, such as coordinator.local.
     os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
+    # Looking for them costs every start some time and memory.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     # NumPy works on slices too small to share between threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if sys.argv[1:] == ["--version"]:

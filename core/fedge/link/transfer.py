@@ -15,13 +15,14 @@ from typing import Any, Self
 import grpc
 from blake3 import blake3
 
-from fedge.blob import CHUNK_BYTES, Blob
+from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.files import open_in_place
 
 _IN_FLIGHT = 4
 _TARGET_SECONDS = 1.0
-_SMALLEST_CHUNK = 8 * 1024
+# Larger chunks are no faster, and gRPC holds several copies of each.
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 8 * 1024, 512 * 1024
 
 
 class Corrupt(FedgeError):
@@ -108,7 +109,7 @@ class Pacer:
             on_reply(reply, length)
             if flights:
                 scale = min(4.0, _TARGET_SECONDS / max(time.monotonic() - sent, 1e-6))
-                self._chunk = max(1, min(CHUNK_BYTES, int(length * scale)) // _SMALLEST_CHUNK) * _SMALLEST_CHUNK
+                self._chunk = max(1, min(_LARGEST_CHUNK, int(length * scale)) // _SMALLEST_CHUNK) * _SMALLEST_CHUNK
         await call.done_writing()
         await call.read()
 
