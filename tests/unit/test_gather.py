@@ -207,3 +207,42 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
 
 TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
 TestAnyOrderOfEvents.settings = settings(max_examples=300, stateful_step_count=30)
+
+
+def level(cohort, **agents):
+    ask = Ask("train", 1, only=frozenset(cohort), quorum=len(cohort), may_end_short=True)
+    return Gather(Job(name="j", task="t:T", dataset="d", rounds=1, agents=agents), ask)
+
+
+def present(actions):
+    return next(("".join(sorted(action.replies.present)) for action in actions if isinstance(action, Close)), None)
+
+
+def test_an_exchange_ends_short_once_an_agent_is_silent_and_the_job_can_do_without_it():
+    state = level("abc")
+    assert state.handle(Available("abcd"), 0) == [Invite(["a", "b", "c"])]
+    assert state.handle(delivered("a"), 1) == state.handle(delivered("b"), 1) == []
+    assert present(state.handle(Tick(), state.wake_at)) == "abd"
+    assert state.rejected == {"c": "silent for over 10 s"}
+
+
+def test_it_ends_short_at_once_if_an_agent_has_already_left():
+    state = level("abc")
+    assert present(state.handle(Available("ab"), 0)) == "ab" and state.rejected == {"c": "it left in mid-round"}
+
+
+def test_it_waits_for_an_agent_that_the_job_cannot_do_without():
+    state = level("ab")
+    assert state.handle(Available("a"), 0) == []
+    assert state.handle(Available("b"), 50) == [Invite(["a", "b"])]
+    state.handle(delivered("a"), 51)
+    assert state.handle(Tick(), 70) == []
+    assert present(state.handle(Available("c"), 80)) == "ac"
+
+
+def test_an_agent_that_keeps_failing_ends_it_short_or_fails_the_job():
+    for least, ending in ((2, Close), (3, GiveUp)):
+        state = level("abc", min=least)
+        for event in (Available("abc"), delivered("a"), delivered("b"), Failed("c", "no"), Failed("c", "no")):
+            state.handle(event, 0)
+        assert not state.is_over and isinstance(state.handle(Failed("c", "no"), 0)[-1], ending)

@@ -106,6 +106,8 @@ class Gather:
         self.rejected: dict[str, str] = {}
         self._available: set[str] = set()
         self._invitable: set[str] = set()
+        # Available, but not among the Ask's `only`.
+        self._bystanders: set[str] = set()
         self._resting_until: dict[str, float] = {}
         self._progress: dict[str, str] = {}
         self._try_of: dict[str, int] = {}
@@ -118,7 +120,8 @@ class Gather:
         actions = self._note(event, now)
         self._pass_time(now)
         actions += self._close_if_done(now)
-        return actions if self.is_over else actions + self._fill_quorum(now)
+        actions += [] if self.is_over else self._fill_quorum(now)
+        return actions if self.is_over or self.working else actions + self._end_short()
 
     def awaits(self, agent: str) -> bool:
         return not self.is_over and (agent in self.working or agent in self.silent)
@@ -148,7 +151,9 @@ class Gather:
     def _note(self, event: Event, now: float) -> list[Action]:
         match event:
             case Available(agents):
-                agents = [agent for agent in agents if self._ask.only is None or agent in self._ask.only]
+                if (only := self._ask.only) is not None:
+                    self._bystanders.update(agent for agent in agents if agent not in only)
+                    agents = [agent for agent in agents if agent in only]
                 self._available.update(agents)
                 for agent in agents:
                     self._resting_until.pop(agent, None)
@@ -156,6 +161,7 @@ class Gather:
             case Unavailable(agent):
                 self._available.discard(agent)
                 self._invitable.discard(agent)
+                self._bystanders.discard(agent)
             case Alive(agent, progress) if self.awaits(agent):
                 self._unseat(agent)
                 self.working[agent] = now
@@ -198,15 +204,30 @@ class Gather:
         if len(self.accepted) < self.quorum:
             self._grace_end = math.inf
             return actions
-        self.is_over = True
-        self.rejected |= dict.fromkeys(self.silent, f"silent for over {duration(self._rules.patience)}")
+        self._finish()
         replies = Replies(self.accepted[agent] for agent in sorted(self.accepted))
         if self._ask.is_asynchronous:
             replies.unfinished = tuple(self.working)
         else:
             self.rejected |= dict.fromkeys(self.working, "too slow for the job's grace or deadline")
-        self.rejected = {agent: reason for agent, reason in self.rejected.items() if agent not in self.accepted}
         return [*actions, Close(replies)]
+
+    def _end_short(self, still_working: Collection[str] = ()) -> list[Action]:
+        if not self._ask.may_end_short:
+            return []
+        present = {*self.accepted, *still_working, *self._bystanders, *self._invitable.difference(self.rejected)}
+        if len(present) < self._rules.min:
+            return []
+        self.rejected = dict.fromkeys((self._ask.only or present) - present, "it left in mid-round") | self.rejected
+        self._finish()
+        replies = Replies()
+        replies.present = frozenset(present)
+        return [Close(replies)]
+
+    def _finish(self) -> None:
+        self.is_over = True
+        self.rejected |= dict.fromkeys(self.silent, f"silent for over {duration(self._rules.patience)}")
+        self.rejected = {agent: reason for agent, reason in self.rejected.items() if agent not in self.accepted}
 
     def _fill_quorum(self, now: float) -> list[Action]:
         missed_deadline = now >= self._deadline and bool(self.working)
@@ -217,6 +238,8 @@ class Gather:
             self.rejected |= dict.fromkeys(self.working, "missed the deadline")
         counted_on = len(self.accepted) + len(self.working)
         if self._failed_tries >= TRIES and (missed_deadline or counted_on + len(self.silent) < self.quorum):
+            if short := self._end_short(() if missed_deadline else self.working):
+                return short
             self.is_over = True
             return [GiveUp(f"{TRIES} tries ended with too few valid {self._noun}: {self._reasons()}")]
         can_invite = counted_on < self.quorum <= counted_on + len(self._invitable)

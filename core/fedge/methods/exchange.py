@@ -38,6 +38,8 @@ class Ask:
     quorum: int | None = None
     # The agents that may be invited. Default: any that the job selects.
     only: frozenset[str] | None = None
+    # If some of `only` are lost and the job has a quorum without them, close short rather than wait for them.
+    may_end_short: bool = False
     # What one agent gets on top of `inputs`. It must be the same if this round is played again.
     inputs_for: Callable[[str], Mapping[str, Blob]] = lambda agent: {}
 
@@ -60,6 +62,8 @@ class Replies(list[Reply]):
 
     # After an asynchronous exchange, the agents that are still working.
     unfinished: tuple[str, ...] = ()
+    # After an exchange that ended short, and so has no replies, the agents to start again with.
+    present: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)
