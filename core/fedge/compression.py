@@ -39,7 +39,7 @@ class Transfer(Settings):
 def codec_for(job: "Job", number: int, direction: Literal["up", "down"]) -> Codec | None:
     """None for exact."""
     match job.transfer.compression:
-        case "auto":
+        case "auto" if job.method.coarsest_step:
             step = min(
                 job.method.coarsest_step, _STEP_FOR_EACH_ROUND * job.rounds, *_LAST_STEPS[job.rounds - number :][:1]
             )

@@ -12,6 +12,8 @@ from fedge_admin.commands.remote import JobName, connect
 from fedge_admin.output import cell, emit, table
 from fedge_admin.profile import ProfileOption
 
+_FORMATS_BY_ENDING = {".safetensors": "safetensors", ".json": "xgboost"}
+
 app = new_app("List and export trained models.")
 
 
@@ -27,7 +29,8 @@ def export(
     job: JobName,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")],
     file_format: Annotated[
-        str | None, typer.Option("--format", metavar="onnx|safetensors", help="Default: by FILE's ending, else onnx.")
+        str | None,
+        typer.Option("--format", metavar="onnx|safetensors|xgboost", help="Default: by FILE's ending, else onnx."),
     ] = None,
     which_round: Annotated[
         str, typer.Option("--round", metavar="N|best|last", help="Default: best if the job names a metric, else last.")
@@ -35,16 +38,16 @@ def export(
     as_json: AsJson = False,
     _: ProfileOption = None,
 ) -> None:
-    """Write a job's model to a file. An ONNX file is first checked against PyTorch."""
+    """Write a job's model to a file. An ONNX file is first checked against the trained model."""
     if output.is_dir() or not output.parent.is_dir():
         raise BadInput(f"cannot write {output}: give a file's name in a folder that exists")
-    file_format = (file_format or ("safetensors" if output.suffix.lower() == ".safetensors" else "onnx")).lower()
+    file_format = (file_format or _FORMATS_BY_ENDING.get(output.suffix.lower(), "onnx")).lower()
     emit(connect().export(job, file_format, which_round.lower(), output), as_json, _describe_export)
 
 
 def _describe_export(about: dict[str, Any]) -> str:
     difference = about.get("largest_difference")
-    checked = "" if difference is None else f"\nonnxruntime agrees with PyTorch to within {difference:.1e}."
+    checked = "" if difference is None else f"\nonnxruntime agrees with the trained model to within {difference:.1e}."
     metrics = f" ({cell(about['metrics'])})" if about["metrics"] else ""
     which = f"round {about['round']} of {about['name']}{metrics}"
     return f"Wrote {about['file']}, {text.size(about['bytes'])}: {which}.{checked}"

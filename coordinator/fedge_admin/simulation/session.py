@@ -29,7 +29,7 @@ from fedge_admin.simulation.stage import Stage
 from fedge_coordinator.rounds.summary import summarise
 
 View = dict[str, Any]
-_EXPORTS = ("job.json", "report.html", "model.safetensors", "model.onnx")
+_EXPORTS = ("job.json", "report.html", "model.safetensors", "model.onnx", "model.xgboost.json")
 
 
 def simulate(
@@ -119,7 +119,7 @@ def _on_the_virtual_clock(run: Run) -> list[View]:
 
 async def _export(stage: Stage, run: Run, result: View, out: Path, say: Callable[[str], None]) -> None:
     """The record and the weights come first, so that a model that ONNX cannot hold loses nothing."""
-    record, report, weights, graph = paths = [out / name for name in _EXPORTS]
+    record, report, weights, graph, booster = paths = [out / name for name in _EXPORTS]
     for path in paths:
         path.unlink(missing_ok=True)
     record.write_text(json.dumps(result))
@@ -131,6 +131,8 @@ async def _export(stage: Stage, run: Run, result: View, out: Path, say: Callable
         metadata = {f"fedge.{key}": str(value) for key, value in about.items()}
         with weights.open("wb") as file:
             file.writelines(as_state_dict(blobs["model"], metadata))
+        if "xgboost" in run.job.method.formats:
+            booster.write_bytes((await stage.workshop.export(number, blobs, metadata, "xgboost"))[0].read())
         try:
             graph.write_bytes((await stage.workshop.export(number, blobs, metadata))[0].read())
         except FedgeError as error:

@@ -28,9 +28,11 @@ class Workshop:
         report = await self._call(Request(step.kind, step.round, options), {**step.inputs, **weights}, step.path)
         return Computed(Blob.from_file(step.path), report.metrics)
 
-    async def export(self, number: int, blobs: Mapping[str, Blob], metadata: Mapping[str, str]) -> tuple[Blob, Report]:
+    async def export(
+        self, number: int, blobs: Mapping[str, Blob], metadata: Mapping[str, str], file_format: str = "onnx"
+    ) -> tuple[Blob, Report]:
         path = self._scratch.new_file()
-        report = await self._call(Request("export", number, {"metadata": metadata}), blobs, path)
+        report = await self._call(Request("export", number, {"metadata": metadata, "format": file_format}), blobs, path)
         return Blob.from_file(path), report
 
     def close(self) -> None:

@@ -34,7 +34,7 @@ class Session:
     # Ends with a string, the reason for closing.
     outbox: asyncio.Queue[CoordinatorMessage | str] = field(default_factory=asyncio.Queue)
     # Digests of the small blobs that rode along lately, and so need not again.
-    has: deque[str] = field(default_factory=lambda: deque(maxlen=8))
+    has: deque[str] = field(default_factory=lambda: deque(maxlen=16))
 
     @property
     def name(self) -> str:

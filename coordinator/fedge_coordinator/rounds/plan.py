@@ -63,12 +63,13 @@ def plan_job(job: Job, last: Checkpoint | None, schema: Blob | None, new_file: C
         first = _first_weights(job, built.result, new_file)
         stored = yield Commit(Checkpoint(0, {**first, "schema": schema}))
         last, schema = Checkpoint(0, stored), stored["schema"]
-    layout = Model.of(last.blobs["model"]).layout
+    model = Model.of(last.blobs["model"])
     no_test_data: set[str] = set()
     if HISTORY in last.blobs and (earlier := json.loads(last.blobs[HISTORY].read())):
         last = replace(last, memo={"loss": earlier[-1]["metrics"].get(stopping.LOSS)})
     while not (reason := stopping.ending(job, last.round, last.memo)):
-        commit = yield from _play_round(job, last, Model(layout, last.blobs["model"]), schema, new_file, no_test_data)
+        model = model.succeeded_by(last.blobs["model"])
+        commit = yield from _play_round(job, last, model, schema, new_file, no_test_data)
         last = replace(commit.checkpoint, blobs=(yield commit))
     return reason
 
@@ -88,7 +89,7 @@ def _play_round(
     memo = {**last.memo, "norms": remember(norms, outcome.updates), **stopping.judge_loss(rules, last.memo, metrics)}
     is_last, evaluations = bool(stopping.ending(job, number, memo)), []
     if is_last or (rules.every and number % rules.every == 0 and trained - no_test_data):
-        ask = transfers.wrap(_evaluation(job, number, outcome.model, inputs, is_last))
+        ask = transfers.wrap(job.method.evaluation(_evaluation(job, number, outcome.model, inputs, is_last), outcome))
         replies = (
             yield replace(ask, only=_quick(outcome.updates)) if job.method.is_asynchronous and not is_last else ask
         )

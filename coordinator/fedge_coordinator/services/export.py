@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import BadInput, FedgeError
 from fedge.job import Job
+from fedge.methods import Method
 from fedge.tensors.layout import as_state_dict
 from fedge.text import listing
 from fedge.worker.messages import Request
@@ -18,16 +20,14 @@ from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.rounds.plan import HISTORY, STATE_PREFIX
 from fedge_coordinator.store.jobs import JobStore, StoredJob
 
-FORMATS = ("onnx", "safetensors")
-
 
 async def export_model(
     coordinator: Coordinator, id_or_name: str, file_format: str, which: str, folder: Path
 ) -> tuple[dict[str, Any], Iterator[bytes]]:
     """What the file is, and its bytes, which can be read for as long as `folder` exists."""
-    if file_format not in FORMATS:
-        raise BadInput(f"the format is one of {', '.join(FORMATS)}, not {file_format!r}")
     stored = await in_thread(coordinator.jobs.find, id_or_name)
+    if file_format not in (formats := _formats(stored)):
+        raise BadInput(f"for this job the format is one of {', '.join(formats)}, not {file_format!r}")
     record, blobs = await in_thread(_pin_round, coordinator.jobs, stored, which, folder)
     about = {"job": stored.id, "name": stored.name, "round": record["round"], "metrics": record["metrics"]}
     metadata = {f"fedge.{key}": json.dumps(v) if key == "metrics" else str(v) for key, v in about.items()}
@@ -35,7 +35,7 @@ async def export_model(
     about["format"] = file_format
     if file_format == "safetensors":
         return about, as_state_dict(blobs["model"], metadata)
-    request, path = Request("export", record["round"], {"metadata": metadata}), folder / "model.onnx"
+    request, path = Request("export", record["round"], {"metadata": metadata, "format": file_format}), folder / "made"
     report = await coordinator.workshop.run(stored, request, blobs, path)
     return about | report.metrics, (await in_thread(Blob.from_file, path)).chunks()
 
@@ -55,6 +55,13 @@ def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
         HISTORY: Blob.of(json.dumps(history).encode()),
         **{name: blobs[name] for name in state if name in blobs},
     }
+
+
+def _formats(stored: StoredJob) -> tuple[str, ...]:
+    """Its weights can be had even if its method is no longer installed."""
+    with suppress(BadInput):
+        return stored.job().method.formats
+    return Method.formats
 
 
 def _pin_round(

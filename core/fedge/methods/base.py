@@ -61,8 +61,12 @@ class Method(Settings):
     # Whether agents may still be working on earlier rounds.
     is_asynchronous: ClassVar[bool] = False
     # How coarsely `compression = "auto"` may round, in root mean squares of a tensor's change. This default suits
-    # any method; a plain mean can take far more, since it does not mind in which round a change arrives.
+    # any method; a plain mean can take far more, since it does not mind in which round a change arrives. With 0,
+    # "auto" leaves its transfers as they are.
     coarsest_step: ClassVar[float] = 1 / 16
+    # For a model that is not a torch module: the module:Class that serves its workers' requests, and its exports.
+    runner: ClassVar[str | None] = None
+    formats: ClassVar[tuple[str, ...]] = ("onnx", "safetensors")
 
     @property
     def fewest_agents(self) -> int:
@@ -88,6 +92,10 @@ class Method(Settings):
     @abstractmethod
     def run_round(self, this: Round) -> Script[Outcome]:
         """The coordinator's half."""
+
+    def evaluation(self, ask: Ask, outcome: Outcome) -> Ask:
+        """The request to evaluate a round's outcome, given the usual one."""
+        return ask
 
     def before_training(self, local: "LocalRound") -> Correction | None:
         """The device's half: a change to every step of the task's optimiser."""

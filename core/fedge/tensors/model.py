@@ -20,6 +20,11 @@ class Model:
     def of(cls, blob: Blob) -> "Model":
         return cls(Layout.read(blob), blob)
 
+    def succeeded_by(self, blob: Blob) -> "Model":
+        """Like `of`, but a layout that has not changed is not read again."""
+        header = self.layout.header
+        return Model(self.layout, blob) if blob.read(0, len(header)) == header else Model.of(blob)
+
     def check_finite(self) -> None:
         """First weights hold no NaN, and infinities only in buffers, such as an attention mask."""
         for piece in self.layout.slices:

@@ -49,11 +49,10 @@ def main() -> None:
         sandbox.confine(readable, [setup.scratch], setup.hidden, gpu=setup.device != "cpu")
     if len(setup.scratch) > _LONGEST_TEMP_FOLDER:
         tempfile.tempdir = f"/proc/{os.getpid()}/fd/{os.open(setup.scratch, os.O_PATH)}"
-    # Only now, because torch starts threads, which the sandbox would not bind.
-    from fedge.worker.runner import TaskRunner
-    from fedge.worker.virtual import VirtualRunner
+    # Only now, because NumPy and torch start threads, which the sandbox would not bind.
+    from fedge.worker.choice import choose_runner
 
-    runner = (VirtualRunner if setup.split else TaskRunner)(setup, daemon.progress)
+    runner = choose_runner(setup, daemon.progress)
     last_failure = ""
     while True:
         message, descriptors = daemon.receive()

@@ -17,13 +17,14 @@ from torch.utils.data import DataLoader
 
 from fedge import compression, facts, scores
 from fedge.errors import FedgeError
-from fedge.job import Job, parse_job
+from fedge.job import Job
 from fedge.seeds import derive_seed
 from fedge.task import Task
 from fedge.tasks import BUILT_IN
 from fedge.tensors.layout import Layout, TensorSpec
 from fedge.training.examples import describe_input
 from fedge.training.local import LocalRound
+from fedge.worker.choice import read_job
 from fedge.worker.messages import MAX_METRIC_NAME, MAX_METRICS, Fault, Report, Request, Setup, WorkFailed
 from fedge.worker.site import Site
 from fedge.worker.weights import Weights
@@ -224,10 +225,7 @@ class TaskRunner:
 
     @cached_property
     def _job(self) -> Job:
-        try:
-            return parse_job(Path(self._setup.job_folder, "job.toml").read_bytes())
-        except FedgeError as error:
-            raise WorkFailed(Fault.UNFIT, f"this version of fedge cannot run the job; upgrade it ({error})") from None
+        return read_job(self._setup)
 
     @cached_property
     def _task(self) -> Task:

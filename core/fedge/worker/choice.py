@@ -1,0 +1,31 @@
+"""Which runner a worker is. Only the one that its job needs is imported, and so torch only for a network."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from fedge.errors import FedgeError
+from fedge.job import Job, parse_job
+from fedge.worker.messages import Fault, Report, Request, Setup, WorkFailed
+
+
+class Runner(Protocol):
+    def run(self, request: Request, inputs: Mapping[str, BinaryIO], outputs: Mapping[str, BinaryIO]) -> Report: ...
+
+
+def choose_runner(setup: Setup, progress: Callable[[int, int], None]) -> Runner:
+    name = "fedge.worker.virtual:VirtualRunner" if setup.split else "fedge.worker.runner:TaskRunner"
+    # A probe has no job. One that cannot be read fails its first request, which has someone to tell.
+    with suppress(Exception):
+        name = read_job(setup).method.runner or name
+    runner: Runner = pkgutil.resolve_name(name)(setup, progress)
+    return runner
+
+
+def read_job(setup: Setup) -> Job:
+    try:
+        return parse_job(Path(setup.job_folder, "job.toml").read_bytes())
+    except FedgeError as error:
+        raise WorkFailed(Fault.UNFIT, f"this version of fedge cannot run the job; upgrade it ({error})") from None
