@@ -16,7 +16,7 @@ from fedge_admin.job_files import read_job
 from fedge_admin.loopback import COORDINATOR, LoopbackFleet
 from fedge_admin.output import note
 
-_GOOD_ACCURACY, _GOOD_EXCESS_LOSS = 0.95, 0.05
+_GOOD_ACCURACY, _GOOD_DIAGNOSES, _GOOD_EXCESS_LOSS = 0.95, 0.93, 0.05
 
 Predict = Callable[[Any], Any]
 
@@ -50,8 +50,17 @@ def _against_least_squares(predict: Predict, folders: list[Path]) -> dict[str, A
     return {"loss": loss, "least_squares_loss": best, "verdict": verdict}
 
 
+def _held_out_diagnoses(predict: Predict, folders: list[Path]) -> dict[str, Any]:
+    rows = np.concatenate([np.loadtxt(folder / "test.csv", str, delimiter=",", skiprows=1) for folder in folders])
+    accuracy = float((predict(rows[:, :-1].astype(np.float32)).argmax(1) == (rows[:, -1] == "malignant")).mean())
+    if accuracy < _GOOD_DIAGNOSES:
+        raise FedgeError(f"the exported model scores only {accuracy:.1%} on the held-out tumours")
+    return {"accuracy": accuracy, "verdict": f"scores {accuracy:.1%} on held-out tumours"}
+
+
 DEMOS = {
     "digits": Demo(3, "its own third of the digits", _held_out_accuracy),
+    "trees": Demo(3, "its own third of the breast cancer data", _held_out_diagnoses),
     "gossip": Demo(5, "one age group of the diabetes patients", _against_least_squares),
 }
 
@@ -78,7 +87,7 @@ def run_demo(name: str, out: Path) -> dict[str, Any]:
                 note(f"{line['source']}: {line['text']}")
         if job["state"] != "completed":
             raise FedgeError(job_view.headline(job))
-        note("Exporting to ONNX, and checking it against PyTorch")
+        note("Exporting to ONNX, and checking it against the trained model")
         exported = fleet.client.export(job["id"], "onnx", "last", out / "model.onnx")
         return {**job, "model": exported["file"], **demo.judge(_predictor(out / "model.onnx"), data)}
 

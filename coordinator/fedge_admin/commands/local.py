@@ -17,7 +17,7 @@ JobFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The job's folder
 
 
 def demo(
-    name: Annotated[str, typer.Argument(help="digits or gossip.")] = "digits",
+    name: Annotated[str, typer.Argument(help="digits, trees or gossip.")] = "digits",
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to leave model.onnx.")] = Path(),
     as_json: AsJson = False,
 ) -> None:
@@ -33,7 +33,7 @@ def demo(
 def new(
     folder: JobFolder,
     template: Annotated[
-        str, typer.Option(metavar="NAME", help="digits, gossip, images, table, reid or streams.")
+        str, typer.Option(metavar="NAME", help="digits, gossip, images, table, trees, reid or streams.")
     ] = "digits",
     as_json: AsJson = False,
 ) -> None:
@@ -69,7 +69,7 @@ def check(folder: JobFolder, dataset: Datasets = None, as_json: AsJson = False) 
         as_json,
         lambda r: (
             f"ok  trained on {r['samples']} samples in {text.duration(r['seconds'])}: {cell(r['metrics'])}\n"
-            f"ok  the model is {text.size(r['model_bytes'])}, and its ONNX export matches PyTorch\n"
+            f"ok  the model is {text.size(r['model_bytes'])}, and its ONNX export matches it\n"
             f"hash {r['hash']}\nNext: fedge job submit {folder} --wait"
         ),
     )

@@ -22,7 +22,8 @@ def render(job: View) -> str:
     about = (
         f"job {job['id']}, {job['method']} on {job['dataset']}, submitted {job['submitted']} by {job['submitted_by']}"
     )
-    sections = [_tiles(job), _curves(job), _time(job), _agents(job), _rejections(job)] if job["rounds"] else []
+    parts = (_tiles, _curves, _importance, _time, _agents, _rejections)
+    sections = [part(job) for part in parts] if job["rounds"] else []
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -61,6 +62,12 @@ def _curves(job: View) -> str:
     notes += [f"Rounds up to 0 are those of job {earlier[-1]['job']}, where the weights came from."] if earlier else []
     drawn = "".join(charts.curve(title, both, marks) for title, both in figures)
     return f'<h2>Curves</h2><p class="quiet">{escape(" ".join(notes))}</p><div class="curves">{drawn}</div>'
+
+
+def _importance(job: View) -> str:
+    shares = job["rounds"][-1].get("method", {}).get("importance", {})
+    rows = [[escape(column), f"{share:.1%}"] for column, share in shares.items()]
+    return f"<h2>Feature importance</h2>{_table('importance', ['column', 'share of all gain'], rows)}" if rows else ""
 
 
 def _time(job: View) -> str:

@@ -14,6 +14,7 @@ from fedge.methods.fedreid import FedReID
 from fedge.methods.gossip import Gossip
 from fedge.methods.krum import MultiKrum
 from fedge.methods.scaffold import Scaffold
+from fedge.methods.trees import Trees
 from fedge.methods.trimmed import Median, TrimmedMean
 from fedge.text import suggest
 
@@ -35,6 +36,7 @@ METHODS: dict[str, type[Method]] = {
     "multi_krum": MultiKrum,
     "fedbuff": FedBuff,
     "gossip": Gossip,
+    "trees": Trees,
 }
 
 

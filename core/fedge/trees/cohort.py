@@ -1,0 +1,95 @@
+"""Exchanges whose sums only fit together if they are over the very same sites."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import count
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fedge.blob import Blob
+from fedge.errors import FedgeError
+from fedge.methods.exchange import Ask, Replies, Reply, Script
+from fedge.tensors.layout import Array
+from fedge.text import listing
+from fedge.trees import sums
+
+T = TypeVar("T")
+
+# Replies are unpacked to be checked. Up to this much of that is kept, rather than done again for the sum.
+_KEPT_BYTES = 32 * 2**20
+_MOST_SETBACKS = 10
+
+
+class StartAgain(Exception):
+    """The sites are no longer those that the earlier sums were over, or no longer have the same rows."""
+
+    def __init__(self, present: frozenset[str] | None = None) -> None:
+        self.present = present
+
+
+class Cohort:
+    """Those who answer its first exchange."""
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+        # One for each site, with the seconds and metrics of all its replies.
+        self.updates: dict[str, Reply] = {}
+
+    @property
+    def rows(self) -> int:
+        return sum(update.samples for update in self.updates.values())
+
+    def total(
+        self, options: Mapping[str, Any], inputs: Mapping[str, Blob], size: int, is_sound: Callable[[Array], Any]
+    ) -> Script[Array]:
+        """The sum of the sites' vectors, each of which must have this size and be sound."""
+        kept: dict[str, Array] = {}
+
+        def check(reply: Reply) -> Reply:
+            values = sums.unpack(reply.payload.read(), size)
+            if not (reply.samples and is_sound(values)):
+                raise FedgeError("its sums cannot have come from any rows")
+            if (len(kept) + 1) * values.nbytes <= _KEPT_BYTES:
+                kept[reply.payload.digest] = values
+            return reply
+
+        ask = self._ask
+        replies: Replies = yield replace(
+            ask,
+            inputs={**ask.inputs, **inputs},
+            options={**ask.options, **options},
+            max_reply_bytes=sums.most_bytes(size),
+            check=check,
+        )
+        if replies.present is not None:
+            raise StartAgain(replies.present)
+        total = np.zeros(size, np.int64)
+        for reply in replies:
+            digest = reply.payload.digest
+            total += kept[digest] if digest in kept else sums.unpack(reply.payload.read(), size)
+            first = self.updates.get(reply.agent, replace(reply, seconds=0))
+            self.updates[reply.agent] = replace(first, seconds=first.seconds + reply.seconds)
+        self._ask = replace(ask, only=frozenset(self.updates), quorum=len(replies), sampled=False, may_end_short=True)
+        return total
+
+
+def with_one_cohort(first: Ask, work: Callable[[Cohort], Script[T]]) -> Script[tuple[T, list[Reply]]]:
+    """Do `work`, and do it again with those who are present whenever a site is lost on the way."""
+    ask, lost, setbacks = first, set[str](), 0
+    for attempt in count():
+        # Numbered, so that no site answers from before its rows changed.
+        cohort = Cohort(replace(ask, options={**ask.options, "try": attempt}))
+        try:
+            return (yield from work(cohort)), list(cohort.updates.values())
+        except StartAgain as setback:
+            present = setback.present
+        lost |= cohort.updates.keys() - (present or cohort.updates.keys())
+        if present and len(present - lost) >= (first.quorum or 1):
+            ask = replace(first, only=present - lost, may_end_short=True)
+        elif (setbacks := setbacks + 1) < _MOST_SETBACKS:
+            ask = first
+        else:
+            break
+    cause = f"{listing(sorted(lost))} kept dropping out" if lost else "the sites' sums did not agree between levels"
+    raise FedgeError(f"its trees were started {_MOST_SETBACKS} times or more, and {cause}")
