@@ -7,7 +7,6 @@ Exits 1 when the target is missed or a contender fails.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import math
@@ -16,12 +15,10 @@ import shutil
 import sys
 import time
 import tomllib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import psutil
 import tomli_w
 import torch
 from rich.console import Console
@@ -33,6 +30,7 @@ from harness import BenchError, Case, Lab, isolated
 from peers import driver, keys, venvs
 from peers.fashion import mlp
 from peers.flower import NO_REPORTING
+from shaping import HOST, link_mb, slow_link, wait_for_port
 
 HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parent / "examples"
@@ -43,9 +41,7 @@ MOST_ROUNDS, MOST_SECONDS = 60, 3600
 # Flower's deployment runtime is stopped once its best round points to this many times the other's time.
 CLEARLY_SLOWER = 1.5
 
-HOST, DEVICES_HOST = "192.0.2.1", "192.0.2.2"
 ADDRESS = f"{HOST}:{driver.PORT}"
-SHAPE = "root tbf rate 10mbit burst 32kb latency 100ms"
 
 
 @dataclass(frozen=True)
@@ -56,32 +52,6 @@ class Result:
     link_mb: float
     # Why it was stopped short of the accuracy, if it was.
     stopped: str = ""
-
-
-@contextlib.contextmanager
-def slow_link(lab: Lab) -> Iterator[list[str]]:
-    """Join the lab to a second network, and give the words that run a command there. Neither has another route."""
-    holder = lab.spawn("devices", "unshare", "--net", "sh", "-c", "ip link set lo up && echo up && exec sleep infinity")
-    lab.wait_for(lambda: lab.log("devices"), "the devices' network")
-    far = ["nsenter", f"--net=/proc/{holder}/ns/net"]
-    lab.run("veth", *f"ip link add slow type veth peer name slow netns {holder}".split())
-    for side, host in (([], HOST), (far, DEVICES_HOST)):
-        commands = f"ip address add {host}/30 dev slow && ip link set slow up && tc qdisc add dev slow {SHAPE}"
-        lab.run("shape", *side, "sh", "-c", commands)
-    yield far
-    lab.run("veth", "ip", "link", "delete", "slow")
-
-
-def link_mb() -> float:
-    counters = psutil.net_io_counters(pernic=True, nowrap=False)["slow"]
-    return (counters.bytes_sent + counters.bytes_recv) / 1e6
-
-
-def wait_for_port(lab: Lab, port: int) -> None:
-    def is_listening() -> bool:
-        return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in psutil.net_connections())
-
-    lab.wait_for(is_listening, "the server to listen")
 
 
 def write_inputs(lab: Lab, seed: int) -> None:
@@ -247,7 +217,7 @@ def main() -> int:
     venv = venvs.ensure("flower-simulation") if set(args.only) != {"fedge"} else None
     results: dict[str, Result] = {}
     for name in (each for each in CONTENDERS if each in args.only):
-        with isolated() as lab, slow_link(lab) as far:
+        with isolated() as lab, slow_link(lab, 10) as far:
             print(f"{name}: starting, at a load of {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores", file=sys.stderr)
             lab.env["OMP_NUM_THREADS"] = "1"
             write_inputs(lab, args.seed)

@@ -37,12 +37,12 @@ def judge(results: Results) -> list[Verdict]:
         at_least("aim", "large round, against the fastest peer", lead("large", *PEERS), 3, "x"),
         at_least("must", "small round, against flare", lead("small", "flare"), 40, "x"),
         at_least("aim", "small round, against flare-executor", lead("small", "flare-executor"), 40, "x"),
-        _at_most("aim", "small round", 1000 * figure("small", "fedge"), 12, " ms"),
-        _at_most("must", "coordinator's peak, 4 agents", peak("large"), 400, " MiB"),
-        _at_most("must", "coordinator's peak, 8 agents", peak("large-8"), 400, " MiB"),
-        _at_most("must", "coordinator's peak, 16 agents", peak("large-16"), 400, " MiB"),
-        _at_most("must", "idle agent", figure("large", "fedge", "idle_client_rss_mb"), 65, " MiB"),
-        _at_most("aim", "idle agent, after that job", figure("large", "fedge", "idle_after_job_mb"), 65, " MiB"),
+        at_most("aim", "small round", 1000 * figure("small", "fedge"), 12, " ms"),
+        at_most("must", "coordinator's peak, 4 agents", peak("large"), 400, " MiB"),
+        at_most("must", "coordinator's peak, 8 agents", peak("large-8"), 400, " MiB"),
+        at_most("must", "coordinator's peak, 16 agents", peak("large-16"), 400, " MiB"),
+        at_most("must", "idle agent", figure("large", "fedge", "idle_client_rss_mb"), 65, " MiB"),
+        at_most("aim", "idle agent, after that job", figure("large", "fedge", "idle_after_job_mb"), 65, " MiB"),
     ]
 
 
@@ -50,7 +50,7 @@ def at_least(level: str, what: str, measured: float, bound: float, unit: str) ->
     return _verdict(level, f"{what}: {bound}{unit} or more", measured, unit, measured >= bound)
 
 
-def _at_most(level: str, what: str, measured: float, bound: float, unit: str) -> Verdict:
+def at_most(level: str, what: str, measured: float, bound: float, unit: str) -> Verdict:
     return _verdict(level, f"{what}: {bound}{unit} or less", measured, unit, measured <= bound)
 
 

@@ -13,6 +13,7 @@ _PINS = {
     "flower": {"flwr": "1.42.0"},
     "flare": {"nvflare": "2.9.0", "torch": "2.13.0"},
     "flower-simulation": {"flwr": "1.42.0", "ray": "2.55.1", "torch": "2.13.0"},
+    "xgboost": {"xgboost": "3.2.0"},
     "pfl": {"pfl": "0.6.0", "torch": "2.13.0"},
 }
 
