@@ -59,11 +59,11 @@ def test_the_oldest_and_the_newest_dependencies_talk(tmp_path, monkeypatch, olde
         assert np.all(fleet.weights(job["id"])["weight"] == 2)
 
 
-def test_every_dependency_has_an_aarch64_wheel():
+def test_every_dependency_has_an_aarch64_wheel(tmp_path):
     # Debian 11 and JetPack 5 have glibc 2.31.
     platforms = ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, 32))]
     options = ["install", "--dry-run", "--ignore-installed", "--quiet", "--report", "-", "--only-binary", ":all:"]
-    options += ["--python-version", "3.11", *(f"--platform={platform}" for platform in platforms)]
+    options += ["--target", tmp_path, "--python-version", "3.11", *(f"--platform={platform}" for platform in platforms)]
     found = json.loads(pip(*options, *BESIDE_TORCH))["install"]
     # pip judges markers by this machine, and would look for x86-64's CUDA packages among torch's own dependencies.
     (torch,) = (bound.version for r in DEPENDENCIES if r.name == "torch" for bound in r.specifier)

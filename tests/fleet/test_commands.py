@@ -35,7 +35,9 @@ def test_the_demo_leaves_a_good_model_and_nothing_else(tmp_path):
 
 def test_the_demo_cleans_up_on_ctrl_c(tmp_path):
     environment = os.environ | {"TMPDIR": str(tmp_path)}
-    demo = subprocess.Popen(command_line("fedge", "demo"), env=environment, cwd=tmp_path, stderr=subprocess.PIPE)
+    # A shell that starts the tests in the background has them ignore SIGINT, and the demo would inherit that.
+    command = ["env", "--default-signal=INT", *command_line("fedge", "demo")]
+    demo = subprocess.Popen(command, env=environment, cwd=tmp_path, stderr=subprocess.PIPE)
     eventually(lambda: len(psutil.Process(demo.pid).children(recursive=True)) >= 7)
     started = psutil.Process(demo.pid).children(recursive=True)
     demo.send_signal(signal.SIGINT)
