@@ -112,8 +112,9 @@ def test_faults_of_some_agents_leave_the_others_their_round(tmp_path):
     assert result["state"] == "failed" and result["reason"].startswith("round 3: 3 tries")
 
 
+# fedreid and trees refuse all but their own built-in task, and are simulated in its tests.
 @pytest.mark.slow
-@pytest.mark.parametrize("method", sorted(METHODS))
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"fedreid", "trees"}))
 def test_every_method_learns(tmp_path, method):
     settings = {"train": {"lr": 0.1, "batch_size": 8}, "params": {"items": 600}, "method": {"name": method}}
     job = write_job(tmp_path / "job", LEARNER, rounds=15, **settings)
