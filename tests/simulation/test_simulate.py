@@ -112,7 +112,7 @@ def test_faults_of_some_agents_leave_the_others_their_round(tmp_path):
     assert result["state"] == "failed" and result["reason"].startswith("round 3: 3 tries")
 
 
-# fedreid and trees refuse all but their own built-in task, and are simulated in its tests.
+# fedreid and trees refuse all but their own built-in task, and are tested with it.
 @pytest.mark.slow
 @pytest.mark.parametrize("method", sorted(METHODS.keys() - {"fedreid", "trees"}))
 def test_every_method_learns(tmp_path, method):
