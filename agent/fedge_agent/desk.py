@@ -8,26 +8,21 @@ import re
 import shutil
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from fedge.blob import INLINE_BYTES, Blob
 from fedge.daemon.logs import about
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
-from fedge.link.transfer import Corrupt
 from fedge.tasks import task_version
 from fedge.text import duration
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge.worker.messages import DISK_FULL, Fault, Request, WorkFailed
-from fedge.worker.process import Worker
 from fedge_agent import metrics
 from fedge_agent.config import Config
-from fedge_agent.connection import Connection, LinkLost, TooLate
+from fedge_agent.connection import Connection, TooLate
+from fedge_agent.courier import Courier, Held
 from fedge_agent.job_folder import Code, Finished, JobFolder
 from fedge_agent.kept import collect_kept
 from fedge_agent.limits import Limits
@@ -35,30 +30,13 @@ from fedge_agent.workers import Workers
 
 log = logging.getLogger(__name__)
 
-_CORRUPT_TRIES = 3
-
-
-@dataclass(eq=False)
-class Held:
-    assignment: pb.Assignment
-    # The connection on which the coordinator last asked for it. Its transfers wait for one that is alive.
-    connection: Connection
-    asked: asyncio.Event = field(default_factory=asyncio.Event)
-    doing: str = "queued"
-    worker: Worker | None = None
-    task: asyncio.Task[None] | None = None
-
-    @property
-    def progress(self) -> str:
-        return (self.worker and self.worker.progress) or self.doing
-
 
 class Desk:
     def __init__(self, state_dir: Path, config: Callable[[], Config], limits: Limits, workers: Workers) -> None:
         self.held: dict[str, Held] = {}
         self._state_dir, self._config, self._limits, self._workers = state_dir, config, limits, workers
         self._folders: dict[str, JobFolder] = {}
-        self._turn, self._upload_turn = asyncio.Lock(), asyncio.Lock()
+        self._turn, self._courier = asyncio.Lock(), Courier(limits)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def take(self, connection: Connection, message: pb.CoordinatorMessage) -> None:
@@ -135,10 +113,9 @@ class Desk:
     async def _see_through(self, held: Held) -> None:
         try:
             try:
-                await self._hand_in(held, await self._finish(held))
+                await self._courier.hand_in(held, await self._finish(held))
             except (FedgeError, OSError) as error:
-                message = pb.AgentMessage(failure=self._failure(held.assignment, error))
-                (await self._connection_of(held)).send(message)
+                await self._courier.report(held, self._failure(held.assignment, error))
         except TooLate:
             pass
         finally:
@@ -161,14 +138,14 @@ class Desk:
                 folder.forget_results(before_round=assignment.round)
             needed = {blob.digest for blob in _blobs(assignment)}
             folder.keep_only({*needed, assignment.patch_base})
-            code = folder.code or await self._fetch_code(held, folder)
+            code = folder.code or await self._courier.fetch_code(held, folder)
             self._check_may_run(assignment, code)
             # Started before the download, so that torch loads meanwhile.
-            self._workers.get(assignment.job, code, self._config())
+            worker = self._workers.get(assignment.job, code, self._config())
             if _can_patch(assignment, folder):
-                await self._patch_model(held, folder, code)
+                await self._courier.patch_model(held, folder, worker)
                 folder.keep_only(needed)
-            inputs = {name: await self._fetch(held, blob, folder) for name, blob in assignment.inputs.items()}
+            inputs = {name: await self._courier.fetch(held, blob, folder) for name, blob in assignment.inputs.items()}
             self._check_may_run(assignment, code)
             return await self._compute(held, folder, code, inputs)
 
@@ -209,79 +186,6 @@ class Desk:
             _decline(refusal)
         if code.dataset not in config.datasets or not config.datasets[code.dataset].exists():
             _decline(f"the path of its dataset {code.dataset!r} does not exist; run `fedge-agent doctor` there")
-
-    async def _fetch_code(self, held: Held, folder: JobFolder) -> Code:
-        bundle = held.assignment.bundle
-        return await in_thread(folder.unpack, Blob(bundle.digest, bundle.size, await self._fetch(held, bundle, folder)))
-
-    async def _patch_model(self, held: Held, folder: JobFolder, code: Code) -> None:
-        """The worker does it, which keeps NumPy out of the daemon. What it makes must have the model's digest."""
-        assignment, digest = held.assignment, held.assignment.inputs["model"].digest
-        inputs = {
-            "model": folder.blob_path(assignment.patch_base),
-            "patch": await self._fetch(held, assignment.patch, folder),
-        }
-        worker = self._workers.get(assignment.job, code, self._config())
-        try:
-            await worker.call(Request("patch"), inputs, {"result": folder.spare_blob}, assignment.stall_seconds)
-        except WorkFailed as error:
-            log.warning("job %s: fetching the whole model, as patching failed: %s", assignment.job, error.in_full)
-            return
-        if (await in_thread(Blob.from_file, folder.spare_blob)).digest == digest:
-            folder.spare_blob.replace(folder.blob_path(digest))
-            folder.mark_whole(digest)
-
-    async def _fetch(self, held: Held, blob: pb.Blob, folder: JobFolder) -> Path:
-        path = folder.blob_path(blob.digest)
-        if folder.has(blob.digest):
-            return path
-        if Blob.of(data := blob.data).digest == blob.digest:
-            self._count(held, "down", len(data), 1)
-            path.write_bytes(data)
-        else:
-            await self._transfer(
-                held,
-                lambda link: link.download(
-                    held.assignment.id, blob, path, folder.spare_blob, partial(self._count, held)
-                ),
-            )
-        folder.mark_whole(blob.digest)
-        return path
-
-    async def _hand_in(self, held: Held, finished: Finished) -> None:
-        async def deliver(connection: Connection) -> None:
-            async with self._upload_turn if finished.payload.size > INLINE_BYTES else nullcontext():
-                held.asked.clear()
-                await connection.deliver(finished.result, finished.payload, partial(self._count, held))
-
-        held.doing = "waiting to upload"
-        await self._transfer(held, deliver)
-        # Asked again while it was being delivered: the coordinator has started that exchange anew.
-        while held.asked.is_set():
-            await self._transfer(held, deliver)
-
-    async def _transfer(self, held: Held, move: Callable[[Connection], Awaitable[None]]) -> None:
-        """Try until it is through. Each try goes on from where the last one got to."""
-        tries_left = _CORRUPT_TRIES
-        while True:
-            try:
-                return await move(await self._connection_of(held))
-            except LinkLost:
-                continue
-            except Corrupt as error:
-                if not (tries_left := tries_left - 1):
-                    raise WorkFailed(Fault.SYSTEM, f"system fault: {error}") from None
-
-    async def _connection_of(self, held: Held) -> Connection:
-        while held.connection.lost.done():
-            held.asked.clear()
-            await held.asked.wait()
-        return held.connection
-
-    def _count(self, held: Held, direction: str, length: int, done: float) -> None:
-        held.doing = f"{direction}loading, {done:.0%}"
-        self._limits.spend(length)
-        metrics.PAYLOAD_BYTES.labels(direction).inc(length)
 
     def _failure(self, assignment: pb.Assignment, error: FedgeError | OSError) -> pb.Failure:
         if isinstance(error, OSError):
