@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedge.serving.predictor import Predictor
     from fedge.task import Task
 
-__all__ = ["Task"]
+__all__ = ["Predictor", "Task"]
 __version__ = "0.1.0"
 
 
@@ -16,6 +17,10 @@ def __getattr__(name: str) -> Any:
         from fedge.task import Task
 
         return Task
+    if name == "Predictor":
+        from fedge.serving.predictor import Predictor
+
+        return Predictor
     if name in ("reid", "streams"):
         return importlib.import_module(f"fedge.{name}")
     raise AttributeError(f"module 'fedge' has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """Models as users have them, through training and export."""
 
+import io
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -74,4 +76,4 @@ def test_an_export_that_differs_from_pytorch_is_an_error():
             return super().forward(x * (2 if torch.compiler.is_exporting() else 1))
 
     with pytest.raises(FedgeError, match="does not match PyTorch"):
-        export_onnx(Sly(3, 2), torch.zeros(1, 3), {}, {})
+        export_onnx(Sly(3, 2), torch.zeros(1, 3), {}, {}, io.BytesIO())

@@ -1,17 +1,15 @@
 """A forest as one ONNX file, checked in onnxruntime against fedge's own predictions."""
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+from typing import Any, BinaryIO
 
 import numpy as np
-import onnxruntime
 from onnx import NodeProto, TensorProto, helper
 
 from fedge.errors import FedgeError
+from fedge.serving.reference import Mismatch, Reference, verify
+from fedge.serving.session import open_session
 from fedge.tensors.layout import Array
 from fedge.trees.forest import Forest, right_sets
 from fedge.trees.params import BINARY, REGRESSION
@@ -21,8 +19,8 @@ _CHECKED_ROWS = 512
 _TOLERANCE = 1e-4
 
 
-def export_onnx(forest: Forest, metadata: Mapping[str, str]) -> tuple[bytes, float]:
-    """The file, and the largest difference that the check saw."""
+def export_onnx(forest: Forest, metadata: Mapping[str, str], result: BinaryIO) -> tuple[Reference, float]:
+    """Write the file. Returns a reference, and the largest difference that the check saw."""
     heading, objective = forest.heading, forest.heading.objective
     ensemble = helper.make_node(
         "TreeEnsembleRegressor",
@@ -43,8 +41,13 @@ def export_onnx(forest: Forest, metadata: Mapping[str, str]) -> tuple[bytes, flo
     model = helper.make_model(graph, opset_imports=versions, ir_version=8, producer_name="fedge")
     output = "a probability for each class" if heading.classes else "the label"
     helper.set_model_props(model, {"output": output, **metadata})
-    serialised = model.SerializeToString()
-    return serialised, _compare(forest, serialised)
+    serialised, reference = model.SerializeToString(), _reference(forest)
+    try:
+        difference = verify(open_session(serialised, cuda=False), [reference], _TOLERANCE)
+    except Mismatch as error:
+        raise FedgeError(f"in onnxruntime the model differs from its trees: {error}; try --format xgboost") from None
+    result.write(serialised)
+    return reference, difference
 
 
 def _link(objective: str) -> list[NodeProto]:
@@ -88,14 +91,11 @@ def _attributes(forest: Forest) -> dict[str, Any]:
     return lists
 
 
-def _compare(forest: Forest, serialised: bytes) -> float:
+def _reference(forest: Forest) -> Reference:
     inputs, objective = _trial_rows(forest), forest.heading.objective
     expected = objective.predictions(forest.margins(inputs)).T
-    session = onnxruntime.InferenceSession(serialised, providers=["CPUExecutionProvider"])
-    actual = session.run(None, {"input": inputs})[0][:, -objective.outputs :]
-    if not (difference := float(np.abs(actual - expected).max())) <= _TOLERANCE * np.abs(expected).max():
-        raise FedgeError(f"in onnxruntime the model differs from its trees by {difference:.3g}; try --format xgboost")
-    return difference
+    both = np.hstack([1 - expected, expected]) if objective.name == BINARY else expected
+    return Reference({"input": inputs}, {"output": both})
 
 
 def _trial_rows(forest: Forest) -> Array:

@@ -39,12 +39,12 @@ class TreeRunner:
         self._sites: dict[str, TreeSite] = {}
 
     def run(self, request: Request, inputs: Files, outputs: Files) -> Report:
-        steps = {
+        steps: dict[str, Callable[[Request, Files, BinaryIO], Report]] = {
             "describe": self._describe,
             "initialise": self._initialise,
             "train": self._train,
             "evaluate": self._evaluate,
-            "export": self._export,
+            "export": partial(self._export, reference_file=outputs.get("reference")),
         }
         if request.kind not in steps:
             raise WorkFailed(Fault.UNFIT, f"this version of fedge cannot {request.kind} trees; upgrade it")
@@ -91,7 +91,7 @@ class TreeRunner:
         result.write(scores.encode(statistics))
         return report
 
-    def _export(self, request: Request, inputs: Files, result: BinaryIO) -> Report:
+    def _export(self, request: Request, inputs: Files, result: BinaryIO, reference_file: BinaryIO | None) -> Report:
         forest, metadata = Forest.read(inputs["model"].read()), self._schema.metadata() | request.options["metadata"]
         if not forest.rounds:
             raise FedgeError("this round has no trees yet; export a later one")
@@ -102,6 +102,7 @@ class TreeRunner:
             return Report()
         from fedge.trees.onnx_export import export_onnx
 
-        graph, difference = export_onnx(forest, metadata)
-        result.write(graph)
+        reference, difference = export_onnx(forest, metadata, result)
+        if reference_file:
+            reference_file.write(reference.encode())
         return Report(metrics={"largest_difference": difference})

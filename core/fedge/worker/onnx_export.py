@@ -1,51 +1,56 @@
-"""One ONNX file with a free batch axis, checked in onnxruntime against PyTorch."""
+"""A network as ONNX with a free batch axis, checked in onnxruntime against PyTorch."""
 
 import logging
-import os
+import shutil
+import tempfile
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
-import numpy as np
 import onnx
-import onnxruntime
 import torch
 from google.protobuf.message import Message
 from torch import Tensor, nn
 
 from fedge.errors import FedgeError
+from fedge.serving import external
+from fedge.serving.reference import Mismatch, Reference, verify
+from fedge.serving.session import first_line, open_session
 from fedge.text import listing
 from fedge.training.examples import random_like
 from fedge.training.nested import call_model, map_tensors, tensors_in
 
 _CHECKED_BATCHES = (1, 5)
-# The largest difference allowed, as a share of an output's largest value.
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
-_MAX_BYTES = 2**31 - 2**24
+# Protobuf holds 2 GiB, and the graph needs some of it.
+_MAX_INLINE_BYTES = 2**31 - 2**26
 
 
 def export_onnx(
-    model: nn.Module, example: Any, private: Mapping[str, Tensor], metadata: Mapping[str, str]
-) -> tuple[bytes, float]:
-    """The file, and the largest difference from PyTorch that the check saw."""
+    model: nn.Module, example: Any, unknown: Mapping[str, Tensor], metadata: Mapping[str, str], result: BinaryIO
+) -> tuple[Reference, float]:
+    """Write the export, as `fedge.serving.external` describes it. Returns a reference and the largest difference.
+
+    `unknown` are the private tensors whose trained values are elsewhere: all on the coordinator, none on a device.
+    """
     model.eval()
-    if sum(tensor.nbytes for tensor in model.state_dict().values() if isinstance(tensor, Tensor)) > _MAX_BYTES:
-        raise FedgeError("the model is over ONNX's limit of 2 GB for one file; export it with --format safetensors")
     inputs = _Inputs(model, example)
-    _refuse_private_outputs(model, inputs.batch(2), private)
-    graph = _trace(model, inputs.batch(2))
-    _strip_source_notes(graph)
-    onnx.helper.set_model_props(graph, dict(metadata))
-    serialised = graph.SerializeToString()
-    try:
-        session = onnxruntime.InferenceSession(serialised, providers=["CPUExecutionProvider"])
-        return serialised, max(_compare(model, session, inputs.batch(size)) for size in _CHECKED_BATCHES)
-    except Exception as error:
-        if not type(error).__module__.startswith("onnxruntime"):
-            raise
-        raise FedgeError(f"onnxruntime cannot run the exported model: {_first_line(error)}") from None
+    _refuse_private_outputs(model, inputs.batch(2), unknown)
+    with tempfile.TemporaryDirectory() as folder:
+        path, data = Path(folder, external.MODEL_NAME), Path(folder, external.DATA_NAME)
+        _save(_trace(model, inputs.batch(2)), metadata, path)
+        session = open_session(path, cuda=False, threads=torch.get_num_threads())
+        references = [_reference(model, session, inputs.batch(size)) for size in _CHECKED_BATCHES]
+        try:
+            difference = verify(session, references)
+        except Mismatch as error:
+            advice = "Does forward() use randomness, Python state or a fixed batch size?"
+            raise FedgeError(f"the ONNX model does not match PyTorch: {error}. {advice}") from None
+        with (data if data.exists() else path).open("rb") as file:
+            shutil.copyfileobj(file, result)
+        if data.exists():
+            external.append_graph(result, path.read_bytes())
+    return references[0], difference
 
 
 class _Inputs:
@@ -85,7 +90,7 @@ def _refuse_private_outputs(model: nn.Module, inputs: Any, private: Mapping[str,
         )
 
 
-def _trace(model: nn.Module, inputs: Any) -> onnx.ModelProto:
+def _trace(model: nn.Module, inputs: Any) -> torch.onnx.ONNXProgram:
     named = inputs if isinstance(inputs, dict) else {}
     positional = () if named else inputs if isinstance(inputs, tuple) else (inputs,)
     shapes = torch.export.ShapesCollection()
@@ -105,11 +110,23 @@ def _trace(model: nn.Module, inputs: Any) -> onnx.ModelProto:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = _first_line(error.__cause__ or error)
+        cause = first_line(error.__cause__ or error)
         raise FedgeError(f"PyTorch cannot export this model to ONNX with a free batch axis: {cause}") from None
     assert program
     program.rename_axes({str(value.shape[0]): "batch" for value in program.model.graph.inputs if value.shape})
-    return program.model_proto
+    return program
+
+
+def _save(program: torch.onnx.ONNXProgram, metadata: Mapping[str, str], path: Path) -> None:
+    tensors = [value.const_value for value in program.model.graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MAX_INLINE_BYTES:
+        program.save(path, external_data=True)
+        graph = onnx.load(path, load_external_data=False)
+    else:
+        graph = program.model_proto
+    _strip_source_notes(graph)
+    onnx.helper.set_model_props(graph, dict(metadata))
+    path.write_bytes(graph.SerializeToString())
 
 
 def _names(stem: str, number: int) -> list[str]:
@@ -126,27 +143,11 @@ def _strip_source_notes(message: Message) -> None:
                 _strip_source_notes(child)
 
 
-def _compare(model: nn.Module, session: Any, inputs: Any) -> float:
+def _reference(model: nn.Module, session: Any, inputs: Any) -> Reference:
     names = [value.name for value in session.get_inputs()]
     feed = [inputs[name] for name in names] if isinstance(inputs, dict) else tensors_in(inputs)
-    answers = session.run(None, {name: tensor.numpy() for name, tensor in zip(names, feed, strict=True)})
-    largest = 0.0
-    for tensor, answer, output in zip(_outputs(model, inputs), answers, session.get_outputs(), strict=True):
-        expected, actual = tensor.double().numpy(), answer.astype(np.float64)
-        finite = np.isfinite(expected)
-        if expected.shape != actual.shape or not np.array_equal(finite, np.isfinite(actual)):
-            difference = np.inf
-        else:
-            difference = np.abs(expected[finite] - actual[finite]).max(initial=0)
-        tolerance = _HALF_TOLERANCE if tensor.dtype == torch.float16 else _TOLERANCE
-        if difference > tolerance * np.abs(expected[finite]).max(initial=1e-3):
-            raise FedgeError(
-                f"the ONNX model does not match PyTorch: {output.name!r} differs by {difference:.3g} on a batch of "
-                f"{len(feed[0])}. Does forward() use randomness, Python state or a fixed batch size?"
-            )
-        largest = max(largest, float(difference))
-    return largest
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300]
+    outputs = zip(session.get_outputs(), _outputs(model, inputs), strict=True)
+    return Reference(
+        {name: tensor.numpy() for name, tensor in zip(names, feed, strict=True)},
+        {value.name: tensor.numpy() for value, tensor in outputs},
+    )

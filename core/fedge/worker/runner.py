@@ -167,10 +167,16 @@ class TaskRunner:
         from fedge.worker.onnx_export import export_onnx
 
         self._load(inputs)
-        private = self._weights().private
+        # A device that has trained holds its private tensors, and so can export a model of its own.
+        unknown = {} if "kept" in inputs else self._weights().private
         metadata = self._task.export_metadata() | request.options["metadata"]
-        graph, error = export_onnx(self._task.export_model(self._model), self._task.example_input(), private, metadata)
-        outputs["result"].write(graph)
+        try:
+            model, example = self._task.export_model(self._model.cpu()), self._task.example_input()
+            reference, error = export_onnx(model, example, unknown, metadata, outputs["result"])
+        finally:
+            self._model.to(self._task.device)
+        if "reference" in outputs:
+            outputs["reference"].write(reference.encode())
         return Report(metrics={"largest_difference": error})
 
     def _load(self, inputs: Files) -> tuple[Layout, dict[str, Tensor]]:
