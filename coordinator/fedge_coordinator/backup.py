@@ -16,14 +16,14 @@ from fedge.daemon.state import check_state_dir, lock_state_dir, prepare_state_di
 from fedge.errors import BadInput, FedgeError
 from fedge.files import move_durably, replacing, sync
 from fedge_coordinator import config
-from fedge_coordinator.installation import ADMIN_PROFILE, local_user, open_database
-from fedge_coordinator.store import database
-from fedge_coordinator.store.jobs import JobStore
+from fedge_coordinator.installation import ADMIN_PROFILE, local_user, open_store
+from fedge_coordinator.store import sqlite
+from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.trust import authority
 
 # In the order in which a restore puts them in place. Without the last, no coordinator starts.
-_PARTS = ("blobs", "approved", ADMIN_PROFILE, config.FILE_NAME, database.FILE_NAME, authority.FILE_NAME)
+_PARTS = ("blobs", "approved", ADMIN_PROFILE, config.FILE_NAME, sqlite.FILE_NAME, authority.FILE_NAME)
 _SNAPSHOT_TRIES = 20
 
 
@@ -38,8 +38,8 @@ class Restored:
 
 def back_up(state_dir: Path, target: Path) -> None:
     """The file holds the certificate authority's key, so only its owner can read it."""
-    with open_database(state_dir) as live, tempfile.TemporaryDirectory(dir=state_dir, prefix=".backup-") as name:
-        MemberStore(live).note(local_user(), "backup", target.name)
+    with open_store(state_dir) as live, tempfile.TemporaryDirectory(dir=state_dir, prefix=".backup-") as name:
+        MemberStore(live.database).note(local_user(), "backup", target.name)
         snapshot = next(
             filter(None, (_snapshot(live, state_dir, Path(name, str(n))) for n in range(_SNAPSHOT_TRIES))), None
         )
@@ -47,7 +47,7 @@ def back_up(state_dir: Path, target: Path) -> None:
             raise FedgeError("model files are missing, or rounds outran the backup; pause the jobs and try again")
         with replacing(target) as file, tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
             for part in ("format", *_PARTS):
-                source = (snapshot if part in ("blobs", database.FILE_NAME) else state_dir) / part
+                source = (snapshot if part in ("blobs", sqlite.FILE_NAME) else state_dir) / part
                 if source.exists():
                     archive.add(source, part)
 
@@ -61,9 +61,9 @@ def restore(source: Path, state_dir: Path) -> Restored:
     ):
         staged = Path(name)
         _unpack(source, staged)
-        with open_database(staged) as restored:
-            _verify(JobStore(restored, staged), source)
-            members = MemberStore(restored)
+        with open_store(staged) as restored:
+            _verify(restored, source)
+            members = MemberStore(restored.database)
             made = members.audit(1)[0].time
             revoked_again = _carry_over(state_dir, members)
             members.note(local_user(), "restore", source.name)
@@ -71,12 +71,13 @@ def restore(source: Path, state_dir: Path) -> Restored:
         return Restored(made, revoked_again, still_trusted, _swap_in(staged, state_dir))
 
 
-def _snapshot(live: database.Database, state_dir: Path, folder: Path) -> Path | None:
+def _snapshot(live: BlobStore, state_dir: Path, folder: Path) -> Path | None:
     """A copy of the database with links to its files; None if a round collected one of them in between."""
     folder.mkdir()
-    live.copy_to(folder / database.FILE_NAME)
-    with closing(database.Database(folder / database.FILE_NAME)) as copy:
-        for path in JobStore(copy, folder).files():
+    live.database.copy_to(folder / sqlite.FILE_NAME)
+    with closing(sqlite.Sqlite(folder / sqlite.FILE_NAME)) as copy:
+        for row in BlobStore(copy, folder).files():
+            path = folder / "blobs" / row.file
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(state_dir / path.relative_to(folder), path)
@@ -97,13 +98,14 @@ def _unpack(source: Path, folder: Path) -> None:
                         shutil.copyfileobj(archive.extractfile(entry), file)  # type: ignore[arg-type]
     except (tarfile.TarError, EOFError) as error:
         raise BadInput(f"{source} is not a whole fedge backup: {str(error).splitlines()[0]}") from None
-    if not all((folder / name).exists() for name in ("format", database.FILE_NAME, authority.FILE_NAME)):
+    if not all((folder / name).exists() for name in ("format", sqlite.FILE_NAME, authority.FILE_NAME)):
         raise BadInput(f"{source} is not a whole fedge backup")
     check_state_dir(folder, "coordinator")
 
 
-def _verify(jobs: JobStore, source: Path) -> None:
-    for path, digest in jobs.files().items():
+def _verify(blobs: BlobStore, source: Path) -> None:
+    for row in blobs.files():
+        path, digest = blobs.folder / row.file, row.digest
         if not path.exists() or Blob.from_file(path).digest != digest:
             raise BadInput(f"{source} is damaged: {path.parent.name}/{path.name} is missing or does not match its hash")
 
@@ -112,9 +114,9 @@ def _carry_over(state_dir: Path, members: MemberStore) -> list[str] | None:
     """Keep what was revoked since the backup. Where that is unknown, no token from before can be trusted unspent."""
     later, usable, revoked_again = None, {}, []
     try:
-        if (state_dir / database.FILE_NAME).exists():
-            with open_database(state_dir) as current:
-                store = MemberStore(current)
+        if (state_dir / sqlite.FILE_NAME).exists():
+            with open_store(state_dir) as current:
+                store = MemberStore(current.database)
                 # A coordinator set up anew knows nothing of what happened after the backup.
                 if {member.id for member in store.all()} & {member.id for member in members.all()}:
                     later, usable = store.all(), {token.id: token.uses_left for token in store.usable_tokens()}
@@ -132,7 +134,7 @@ def _carry_over(state_dir: Path, members: MemberStore) -> list[str] | None:
 
 
 def _swap_in(staged: Path, state_dir: Path) -> Path | None:
-    old = [state_dir / name for name in (*reversed(_PARTS), f"{database.FILE_NAME}-wal", f"{database.FILE_NAME}-shm")]
+    old = [state_dir / name for name in (*reversed(_PARTS), f"{sqlite.FILE_NAME}-wal", f"{sqlite.FILE_NAME}-shm")]
     set_aside = None
     if any(path.exists() for path in old):
         set_aside = Path(tempfile.mkdtemp(dir=state_dir, prefix=time.strftime("before-restore-%Y%m%d-")))

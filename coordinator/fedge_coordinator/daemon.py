@@ -23,6 +23,7 @@ from fedge.v1.enrolment_pb2_grpc import add_EnrolmentServiceServicer_to_server
 from fedge.v1.fleet_pb2_grpc import add_FleetServiceServicer_to_server
 from fedge_coordinator import config, metrics
 from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.installation import open_store
 from fedge_coordinator.services.admin import AdminService
 from fedge_coordinator.services.enrolment import EnrolmentService
 from fedge_coordinator.services.fleet import FleetService
@@ -45,13 +46,16 @@ _ENROLMENT_OPTIONS = {
 
 
 async def run_coordinator(state_dir: Path) -> None:
-    daemon = Daemon(Coordinator(state_dir))
-    try:
-        await daemon.listen()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, daemon.forget_file_versions)
-        await asyncio.gather(report_to_systemd(daemon.status), daemon.do_chores())
-    finally:
-        await daemon.close()
+    with open_store(state_dir) as blobs:
+        coordinator = await in_thread(Coordinator, state_dir, blobs)
+        daemon = Daemon(coordinator)
+        try:
+            await coordinator.start()
+            await daemon.listen()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, daemon.forget_file_versions)
+            await asyncio.gather(report_to_systemd(daemon.status), daemon.do_chores())
+        finally:
+            await daemon.close()
 
 
 class Daemon:
@@ -125,7 +129,6 @@ class Daemon:
         await self._stop_servers()
         await self._coordinator.scheduler.close()
         await asyncio.gather(self._coordinator.job_log.save(), return_exceptions=True)
-        self._coordinator.database.close()
         log.info("stopped")
 
     async def _stop_servers(self) -> None:

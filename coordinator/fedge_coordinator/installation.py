@@ -13,7 +13,8 @@ from fedge.errors import FedgeError
 from fedge.files import write_durably
 from fedge.text import listing
 from fedge_coordinator import config
-from fedge_coordinator.store import database
+from fedge_coordinator.store import sqlite
+from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.trust import authority
 from fedge_coordinator.trust.registrar import Registrar
@@ -71,15 +72,16 @@ def finish_rotation(state_dir: Path, force: bool) -> None:
 
 @contextmanager
 def open_registrar(state_dir: Path) -> Iterator[Registrar]:
-    with open_database(state_dir) as opened:
-        yield Registrar(state_dir, MemberStore(opened))
+    with open_store(state_dir) as blobs:
+        yield Registrar(state_dir, MemberStore(blobs.database))
 
 
 @contextmanager
-def open_database(state_dir: Path) -> Iterator[database.Database]:
+def open_store(state_dir: Path) -> Iterator[BlobStore]:
+    """The blobs, and with them their database."""
     check_state_dir(state_dir, "coordinator")
-    with closing(database.Database(state_dir / database.FILE_NAME)) as opened:
-        yield opened
+    with closing(sqlite.Sqlite(state_dir / sqlite.FILE_NAME)) as database:
+        yield BlobStore(database, state_dir)
 
 
 def local_user() -> str:

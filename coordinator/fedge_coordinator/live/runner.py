@@ -123,7 +123,7 @@ class JobRunner:
         store, job_id = self._with.store, self.stored.id
         for name in self.job.method.datasets:
             self._with.workshop.find_dataset(name)
-        first = store.blobs(job_id, 0)
+        first = store.blobs(job_id, 0, ("bundle", "schema"))
         last, self._committed_at = store.last_commit(job_id) or (None, time.time())
         self._tally, self._contributors = Tally(), set()
         self._kept_rounds = {agent: record["round"] for record in store.records(job_id) for agent in record["agents"]}
@@ -183,9 +183,8 @@ class JobRunner:
         is_first = step.kind == INITIALISE
         doing = "building the first weights" if is_first else f"{step.kind}, on the coordinator"
         with self._phase(INITIALISE if is_first else "reduce", doing):
-            submitted = await in_thread(self._with.store.blobs, self.stored.id, 0)
             wanted = ("bundle", "weights") if is_first else ("bundle",)
-            inputs = {**step.inputs, **{name: blob for name, blob in submitted.items() if name in wanted}}
+            inputs = {**step.inputs, **await in_thread(self._with.store.blobs, self.stored.id, 0, wanted)}
             request = Request(step.kind, step.round, dict(step.options))
             report = await self._with.workshop.run(self.stored, request, inputs, step.path, step.dataset)
             return Computed(await in_thread(Blob.from_file, step.path), report.metrics)

@@ -29,7 +29,10 @@ class Scheduler:
         self._with = facilities
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._one_order = asyncio.Lock()
-        for stored in facilities.store.all():
+
+    async def start(self) -> None:
+        """Unfinished jobs go on."""
+        for stored in await in_thread(self._with.store.all):
             self._follow(stored)
 
     async def submit(self, job: Job, files: Mapping[str, Blob], who: str) -> StoredJob:

@@ -13,7 +13,7 @@ from fedge.errors import BadInput, FedgeError
 from fedge.link.identity import Subject
 from fedge.link.keys import subject_of
 from fedge_coordinator.coordinator import Coordinator
-from fedge_coordinator.store.database import storage_trouble
+from fedge_coordinator.store.database import NotLeading, storage_trouble
 from fedge_coordinator.store.members import AGENT, PEOPLE, Refused
 from fedge_coordinator.trust.registrar import Expired
 
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _CODES = {
+    NotLeading: StatusCode.UNAVAILABLE,
     Expired: StatusCode.UNAUTHENTICATED,
     Refused: StatusCode.PERMISSION_DENIED,
     BadInput: StatusCode.INVALID_ARGUMENT,

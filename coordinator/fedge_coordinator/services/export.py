@@ -69,13 +69,12 @@ def _pin_round(
 ) -> tuple[dict[str, Any], dict[str, Blob]]:
     """A running job may collect the round at any moment, so its model and `state` are linked into `folder`."""
     number = _choose_round(store, stored, which)
-    first, chosen = store.blobs(stored.id, 0), store.blobs(stored.id, number)
+    first, chosen = store.blobs(stored.id, 0, ("bundle", "schema")), store.blobs(stored.id, number, ("model", *state))
     if "model" not in chosen:
         kept = listing(map(str, reversed(store.kept_rounds(stored.id))), 25)
         raise BadInput(f"the model of round {number} is not kept; these rounds are: {kept}")
-    blobs = {"bundle": first["bundle"], "schema": first["schema"]}
-    for name in chosen.keys() & {"model", *state}:
-        blobs[name] = blob = chosen[name]
+    blobs = first | chosen
+    for name, blob in chosen.items():
         if isinstance(blob.source, Path):
             os.link(blob.source, folder / name)
             blobs[name] = Blob(blob.digest, blob.size, folder / name)
@@ -83,9 +82,9 @@ def _pin_round(
 
 
 def _choose_round(store: JobStore, stored: StoredJob, which: str) -> int:
-    if not (commit := store.last_commit(stored.id)):
+    if not (commit := store.progress(stored.id)):
         raise FedgeError(f"job {stored.id} has no model yet; `fedge job show {stored.id}` says why")
-    last, best = commit[0].round, commit[0].memo.get("best")
+    last, best = commit[0], commit[1].get("best")
     if which == "best" and not best:
         raise BadInput("this job has no best round: name a metric under [evaluate] in job.toml, or use --round last")
     if which in ("", "best", "last"):

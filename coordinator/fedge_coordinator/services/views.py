@@ -16,15 +16,15 @@ ENDED = ("completed", "failed", "aborted")
 def job_summary(coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None) -> View:
     """`live` is its runner's status, which says more than the store while the job runs."""
     state, reason = live if live and stored.state == "running" else (stored.state, stored.reason)
-    settings, last = json.loads(stored.settings), coordinator.jobs.last_commit(stored.id)
+    settings, (number, memo) = json.loads(stored.settings), coordinator.jobs.progress(stored.id) or (0, {})
     return {
         "id": stored.id,
         "name": stored.name,
         "state": state,
         "reason": reason or "starting",
-        "round": last[0].round if last else 0,
+        "round": number,
         "total_rounds": settings["rounds"],
-        "best": last[0].memo.get("best") if last else None,
+        "best": memo.get("best"),
         "metric": settings.get("evaluate", {}).get("metric"),
         "method": settings.get("method", {}).get("name", "fedavg"),
         "dataset": settings["dataset"],

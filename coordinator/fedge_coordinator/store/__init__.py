@@ -1,1 +1,1 @@
-"""Durable state: a database, and a folder for blobs too large for it."""
+"""Durable state: a database, and files for blobs too large for it."""

@@ -1,37 +1,35 @@
 """Jobs, their rounds and their blobs. A round commits in one transaction, after its files are durable."""
 
 import json
-import os
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
-from fedge.blob import INLINE_BYTES, Blob
+from fedge.blob import Blob
 from fedge.errors import BadInput
-from fedge.files import make_folder, sync, write_durably
 from fedge.job import Job
 from fedge.settings import validate
 from fedge.text import suggest
 from fedge_coordinator.rounds.plan import HISTORY, Checkpoint
 from fedge_coordinator.rounds.stopping import with_fresh_patience
-from fedge_coordinator.store.database import Database, write_audit
+from fedge_coordinator.store.blobs import BlobStore
+from fedge_coordinator.store.database import write_audit
 from fedge_coordinator.store.tables import blobs, jobs, logs, rounds
 
 MAX_LOG_LINES = 10_000
 # Without `[model] keep`, as many of the latest rounds are kept as fit in this, but from 2 to 20.
 KEPT_BYTES = 512 * 2**20
 
-_ADD_BLOBS, _ADD_ROUND = insert(blobs), insert(rounds)
+_ADD_ROUND = insert(rounds)
 _COLLECT = (
     delete(blobs)
-    .where(blobs.c.job == bindparam("id"), blobs.c.round.between(1, bindparam("newest")))
-    .where(blobs.c.round != bindparam("best"), blobs.c.round % bindparam("checkpoint") != 0)
-    .returning(blobs.c.round, blobs.c.name, blobs.c.size)
+    .where(blobs.c.owner == bindparam("id"), blobs.c.version.between(1, bindparam("newest")))
+    .where(blobs.c.version != bindparam("best"), blobs.c.version % bindparam("checkpoint") != 0)
+    .returning(blobs.c.file)
 )
 
 
@@ -53,18 +51,18 @@ class StoredJob:
 
 
 class JobStore:
-    def __init__(self, database: Database, state_dir: Path) -> None:
-        self._database, self._folder = database, state_dir / "blobs"
+    def __init__(self, blob_store: BlobStore) -> None:
+        self._database, self._blobs = blob_store.database, blob_store
 
     def add(self, job: Job, files: Mapping[str, Blob], who: str) -> StoredJob:
         """`files` are its "bundle" and what a warm start brings. They are kept with round 0."""
         job_id = secrets.token_hex(4)
-        _, rows = self._save_files(job_id, 0, files)
+        saved = self._blobs.save(job_id, 0, files)
         row = {"id": job_id, "name": job.name, "settings": job.model_dump_json(exclude_unset=True, by_alias=True)}
         details = {"hash": files["bundle"].digest, "submitted": time.time(), "submitted_by": who}
         with self._database.transaction() as connection:
             connection.execute(insert(jobs), {**row, **details, "state": "running", "reason": ""})
-            connection.execute(_ADD_BLOBS, rows)
+            saved.add_to(connection)
             write_audit(connection, who, "job submit", job_id, f"{job.name}, hash {files['bundle'].digest}")
         return self.find(job_id)
 
@@ -88,8 +86,7 @@ class JobStore:
 
     def resume_until(self, stored: StoredJob, total: int, who: str) -> None:
         """Set a job that is not running to go on until round `total`, even if it stopped early."""
-        last = self.last_commit(stored.id)
-        done, memo = (last[0].round, last[0].memo) if last else (0, {})
+        done, memo = self.progress(stored.id) or (0, {})
         if total <= done:
             raise BadInput(f"--rounds is the new total, and job {stored.id} has done {done} already")
         settings = json.dumps(json.loads(stored.settings) | {"rounds": total})
@@ -103,34 +100,31 @@ class JobStore:
 
     def commit(self, job_id: str, job: Job, checkpoint: Checkpoint, record: Mapping[str, Any]) -> dict[str, Blob]:
         """Also collects old rounds' blobs. The primary key refuses a second commit of one round."""
-        stored, rows = self._save_files(job_id, checkpoint.round, checkpoint.blobs)
+        saved = self._blobs.save(job_id, checkpoint.round, checkpoint.blobs)
         row = {"job": job_id, "round": checkpoint.round, "committed": time.time()}
         with self._database.transaction() as connection:
             connection.execute(_ADD_ROUND, {**row, "record": json.dumps(record), "memo": json.dumps(checkpoint.memo)})
-            connection.execute(_ADD_BLOBS, rows)
+            saved.add_to(connection)
             collected = _collect(connection, job_id, job, checkpoint)
-        for number, name, size in collected:
-            if size > INLINE_BYTES:
-                self._path(job_id, number, name).unlink(missing_ok=True)
-        return stored
+        self._blobs.discard(collected)
+        return saved.blobs
 
     def last_commit(self, job_id: str) -> tuple[Checkpoint, float] | None:
         """The newest checkpoint, and when it was made."""
-        newest = select(rounds).where(rounds.c.job == job_id).order_by(rounds.c.round.desc()).limit(1)
-        for row in self._database.rows(newest):
-            return Checkpoint(row.round, self.blobs(job_id, row.round), json.loads(row.memo)), row.committed
-        return None
+        row = self._newest(job_id)
+        return row and (Checkpoint(row.round, self.blobs(job_id, row.round), json.loads(row.memo)), row.committed)
 
-    def blobs(self, job_id: str, number: int) -> dict[str, Blob]:
-        rows = self._database.rows(select(blobs).where(blobs.c.job == job_id, blobs.c.round == number))
-        return {
-            row.name: Blob(row.digest, row.size, self._path(job_id, number, row.name) if row.data is None else row.data)
-            for row in rows
-        }
+    def progress(self, job_id: str) -> tuple[int, dict[str, Any]] | None:
+        """The newest checkpoint's round and memo, without its blobs."""
+        newest = self._newest(job_id)
+        return newest and (newest.round, json.loads(newest.memo))
+
+    def blobs(self, job_id: str, number: int, only: Collection[str] | None = None) -> dict[str, Blob]:
+        return self._blobs.get(job_id, number, only)
 
     def kept_rounds(self, job_id: str) -> list[int]:
-        kept = select(blobs.c.round).where(blobs.c.job == job_id, blobs.c.name == "model").order_by(blobs.c.round)
-        return [row.round for row in self._database.rows(kept)]
+        kept = select(blobs.c.version).where(blobs.c.owner == job_id, blobs.c.name == "model")
+        return [row.version for row in self._database.rows(kept.order_by(blobs.c.version))]
 
     def records(self, job_id: str, after: int = 0, through: int = 2**31 - 1) -> list[dict[str, Any]]:
         chosen = select(rounds.c.record).where(rounds.c.job == job_id, rounds.c.round.between(after + 1, through))
@@ -138,7 +132,7 @@ class JobStore:
 
     def earlier_rounds(self, job_id: str) -> list[dict[str, Any]]:
         """Those of the jobs that this one was warm-started from, oldest first."""
-        history = self.blobs(job_id, 0).get(HISTORY)
+        history = self.blobs(job_id, 0, [HISTORY]).get(HISTORY)
         return list(json.loads(history.read())) if history else []
 
     def add_logs(self, lines: Sequence[Mapping[str, Any]]) -> None:
@@ -152,48 +146,14 @@ class JobStore:
     def logs(self, job_id: str, after: int) -> list[Any]:
         return self._database.rows(select(logs).where(logs.c.job == job_id, logs.c.id > after).order_by(logs.c.id))
 
-    def files(self) -> dict[Path, str]:
-        """Every file that the database refers to, with its digest."""
-        in_files = select(blobs.c.job, blobs.c.round, blobs.c.name, blobs.c.digest).where(blobs.c.size > INLINE_BYTES)
-        return {self._path(row.job, row.round, row.name): row.digest for row in self._database.rows(in_files)}
-
-    def remove_orphans(self) -> None:
-        """A kill between saving a file and its transaction leaves one behind."""
-        for path in set(self._folder.glob("*/*")) - self.files().keys():
-            path.unlink()
-
-    def _path(self, job_id: str, number: int, name: str) -> Path:
-        return self._folder / job_id / f"{number}-{name}"
-
-    def _save_files(
-        self, job_id: str, number: int, files: Mapping[str, Blob]
-    ) -> tuple[dict[str, Blob], list[dict[str, Any]]]:
-        stored, rows = {}, []
-        for name, blob in files.items():
-            data = blob.read() if blob.size <= INLINE_BYTES else None
-            source = _save(blob, self._path(job_id, number, name)) if data is None else data
-            stored[name] = replace(blob, source=source)
-            key = {"job": job_id, "round": number, "name": name}
-            rows.append({**key, "digest": blob.digest, "size": blob.size, "data": data})
-        return stored, rows
+    def _newest(self, job_id: str) -> Any:
+        newest = select(rounds).where(rounds.c.job == job_id).order_by(rounds.c.round.desc()).limit(1)
+        return next(iter(self._database.rows(newest)), None)
 
 
-def _save(blob: Blob, path: Path) -> Path:
-    make_folder(path.parent)
-    if isinstance(blob.source, bytes):
-        write_durably(path, blob.source)
-        return path
-    # Linked, not moved: the source may be an earlier round's blob that has not changed.
-    path.unlink(missing_ok=True)
-    os.link(blob.source, path)
-    sync(path)
-    sync(path.parent)
-    return path
-
-
-def _collect(connection: Connection, job_id: str, job: Job, checkpoint: Checkpoint) -> Sequence[Any]:
+def _collect(connection: Connection, job_id: str, job: Job, checkpoint: Checkpoint) -> Sequence[str | None]:
     round_bytes = sum(blob.size for blob in checkpoint.blobs.values())
     keep = job.model.keep or min(20, max(2, KEPT_BYTES // round_bytes))
     best = (checkpoint.memo.get("best") or {}).get("round", 0)
-    rule = {"id": job_id, "newest": checkpoint.round - keep, "best": best, "checkpoint": job.model.checkpoint or 2**30}
-    return connection.execute(_COLLECT, rule).all()
+    newest, every = max(0, checkpoint.round - keep), min(job.model.checkpoint or 2**30, 2**30)
+    return connection.scalars(_COLLECT, {"id": job_id, "newest": newest, "best": best, "checkpoint": every}).all()

@@ -45,25 +45,26 @@ def new_member(name: str, role: str, join_proof: str | None = None) -> Member:
 
 class MemberStore:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self.database = database
 
     def all(self) -> list[Member]:
-        return [Member(*row) for row in self._database.rows(select(members).order_by(members.c.name, members.c.joined))]
+        # Sorted here, since each database has its own alphabet.
+        return sorted((Member(*row) for row in self.database.rows(select(members))), key=lambda m: (m.name, m.joined))
 
     def get(self, member_id: str) -> Member | None:
-        rows = self._database.rows(select(members).where(members.c.id == member_id))
+        rows = self.database.rows(select(members).where(members.c.id == member_id))
         return Member(*rows[0]) if rows else None
 
     def census(self, role: str) -> tuple[int, int, float | None]:
         """How many have this role, how many of them are revoked, and when the first of the others expires."""
         first_expiry = func.min(members.c.expires).filter(members.c.revoked.is_(None))
         query = select(func.count(), func.count(members.c.revoked), first_expiry).where(members.c.role == role)
-        return tuple(self._database.rows(query)[0])
+        return tuple(self.database.rows(query)[0])
 
     def join(self, secret: bytes, name: str, public_key: bytes, as_agent: bool) -> Member:
         """Spend one use of a token, unless this is the same join again."""
         proof = _hashed(secret + public_key)
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             token = connection.execute(select(tokens).where(tokens.c.secret_hash == _hashed(secret))).first()
             if not token:
                 raise Refused("this coordinator did not issue that token; make one with `fedge token create`")
@@ -83,7 +84,7 @@ class MemberStore:
             return member
 
     def add(self, member: Member, who: str, action: str) -> Member:
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             if not member.revoked and any(not other.revoked for other in _named(connection, member.name)):
                 raise Refused(f"the name {member.name!r} belongs to another enrolment; join again with a new token")
             connection.execute(insert(members), asdict(member))
@@ -92,11 +93,11 @@ class MemberStore:
 
     def change(self, changes: Sequence[Mapping[str, Any]]) -> None:
         """Each change has the same columns, and names its member under "member"."""
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             connection.execute(update(members).where(members.c.id == bindparam("member")), changes)
 
     def revoke(self, member: Member, who: str) -> None:
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             connection.execute(update(members).where(members.c.id == member.id).values(revoked=time.time()))
             write_audit(connection, who, "revoke", member.name, member.role)
             # Or a revoked admin could come back with a token made beforehand.
@@ -107,7 +108,7 @@ class MemberStore:
         """The token's id, and its secret, of which only a hash is kept."""
         token_id, secret, now = secrets.token_hex(4), secrets.token_bytes(24), time.time()
         row = {"id": token_id, "secret_hash": _hashed(secret), "role": role, "uses_left": uses}
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             connection.execute(insert(tokens), {**row, "created": now, "created_by": who, "expires": now + ttl})
             write_audit(connection, who, "token create", token_id, f"role {role}, uses {uses}")
         return token_id, secret
@@ -116,10 +117,10 @@ class MemberStore:
         usable = select(tokens).where(
             tokens.c.revoked.is_(None), tokens.c.uses_left > 0, tokens.c.expires > time.time()
         )
-        return self._database.rows(usable.order_by(tokens.c.created))
+        return self.database.rows(usable.order_by(tokens.c.created))
 
     def revoke_token(self, token_id: str, who: str) -> None:
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             if not connection.execute(
                 update(tokens).where(tokens.c.id == token_id).values(revoked=time.time())
             ).rowcount:
@@ -127,11 +128,11 @@ class MemberStore:
             write_audit(connection, who, "token revoke", token_id)
 
     def note(self, who: str, action: str, target: str, detail: str = "") -> None:
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             write_audit(connection, who, action, target, detail)
 
     def audit(self, limit: int) -> list[Any]:
-        return self._database.rows(select(audit).order_by(audit.c.id.desc()).limit(limit))[::-1]
+        return self.database.rows(select(audit).order_by(audit.c.id.desc()).limit(min(limit, 2**31 - 1)))[::-1]
 
 
 def _named(connection: Connection, name: str) -> list[Member]:

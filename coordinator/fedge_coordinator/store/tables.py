@@ -1,4 +1,7 @@
-"""The tables as they are today. A change here needs a migration in migrations/versions."""
+"""The tables as they are today. A change here needs a migration in migrations/versions.
+
+In PostgreSQL an Integer has 32 bits, and there are no implicit casts.
+"""
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
 
@@ -71,22 +74,26 @@ rounds = Table(
     Column("memo", Text, nullable=False),
 )
 
-# `data` is null where the blob is a file.
+# Each has either `data` or a `file`. A job's are owned by its id, and their versions are its rounds.
 blobs = Table(
     "blobs",
     metadata,
-    Column("job", Text, primary_key=True),
-    Column("round", Integer, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    Column("version", Integer, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("digest", Text, nullable=False),
     Column("size", BigInteger, nullable=False),
     Column("data", LargeBinary),
+    Column("file", Text),
 )
+
+# In a cluster, one row: the authority's key and the common settings, encrypted. It is no part of a backup.
+shared = Table("shared", metadata, Column("sealed", LargeBinary, nullable=False))
 
 logs = Table(
     "logs",
     metadata,
-    Column("id", Integer, primary_key=True),
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
     Column("job", Text, nullable=False, index=True),
     Column("time", Double, nullable=False),
     Column("source", Text, nullable=False),

@@ -38,6 +38,8 @@ class Registrar:
         return subject.id in self._is_revoked
 
     def check(self, subject: Subject) -> None:
+        # A deposed leader knows of no later revocation, and its orders are stale.
+        self.store.database.check_leading()
         if self._is_revoked.get(subject.id):
             raise Refused(f"{subject.name} has been revoked; it needs a new token to join again")
         if subject.expires < time.time():

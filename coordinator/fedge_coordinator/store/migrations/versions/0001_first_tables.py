@@ -74,7 +74,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "logs",
-        Column("id", Integer, primary_key=True),
+        Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
         Column("job", Text, nullable=False, index=True),
         Column("time", Double, nullable=False),
         Column("source", Text, nullable=False),
