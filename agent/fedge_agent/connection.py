@@ -82,10 +82,17 @@ class Connection:
                     await self._pacers["down"].pump(call, arrival.offset, blob.size, want, take)
             arrival.finish()
 
-    async def deliver(self, result: pb.Result, payload: Blob, on_bytes: OnBytes) -> None:
-        if payload.size <= INLINE_BYTES:
-            on_bytes("up", payload.size, 1)
-            return self.send(pb.AgentMessage(result=result))
+    def can_ride(self, payload: Blob, assignment: pb.Assignment) -> bool:
+        """In one message, a payload holds up heartbeats no longer than as much in chunks would."""
+        return payload.size <= max(INLINE_BYTES, min(assignment.max_riding_bytes, self._pacers["up"].in_flight_bytes))
+
+    def send_whole(self, result: pb.Result, payload: Blob, on_bytes: OnBytes) -> None:
+        message = pb.AgentMessage(result=result)
+        message.result.payload.data = payload.read()
+        on_bytes("up", payload.size, 1)
+        self.send(message)
+
+    async def upload(self, result: pb.Result, payload: Blob, on_bytes: OnBytes) -> None:
         async with self._transfer(self._stub.Upload) as call:
             await call.write(pb.UploadPiece(result=result))
             return await self._pacers["up"].pump(

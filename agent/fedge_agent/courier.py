@@ -3,12 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from fedge.blob import INLINE_BYTES, Blob
+from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.link.transfer import Corrupt
 from fedge.v1 import fleet_pb2 as pb
@@ -81,10 +80,15 @@ class Courier:
         return path
 
     async def hand_in(self, held: Held, finished: Finished) -> None:
+        result, payload, count = finished.result, finished.payload, partial(self._count, held)
+
         async def deliver(connection: Connection) -> None:
-            async with self._upload_turn if finished.payload.size > INLINE_BYTES else nullcontext():
+            if connection.can_ride(payload, held.assignment):
                 held.asked.clear()
-                await connection.deliver(finished.result, finished.payload, partial(self._count, held))
+                return connection.send_whole(result, payload, count)
+            async with self._upload_turn:
+                held.asked.clear()
+                return await connection.upload(result, payload, count)
 
         held.doing = "waiting to upload"
         await self._transfer(held, deliver)

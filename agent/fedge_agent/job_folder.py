@@ -14,7 +14,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from fedge import bundle
-from fedge.blob import INLINE_BYTES, Blob
+from fedge.blob import INLINE_BYTES, WHOLE_BYTES, Blob
 from fedge.errors import BadInput
 from fedge.files import sync, write_durably
 from fedge.settings import parse_toml
@@ -97,15 +97,14 @@ class JobFolder:
         stem = _stem(assignment)
         with suppress(OSError, DecodeError):
             result = Result.FromString((self._results / f"{stem}.result").read_bytes())
-            is_large = result.payload.size > INLINE_BYTES
-            payload = Blob.from_file(self._results / stem) if is_large else Blob.of(result.payload.data)
+            payload = Blob.from_file(self._results / stem)
             if (result.assignment, result.payload.digest) == (assignment.id, payload.digest):
                 self._finished[stem] = Finished(result, payload)
         return self.finished(assignment)
 
     def is_quick_to_finish(self, seconds: float) -> bool:
         sizes = {name: path.stat().st_size for name, path in self.outputs.items()}
-        return seconds < WORTH_SYNCING_SECONDS and sizes["result"] <= INLINE_BYTES and not sizes["kept"]
+        return seconds < WORTH_SYNCING_SECONDS and sizes["result"] <= WHOLE_BYTES and not sizes["kept"]
 
     def finish(self, assignment: Assignment, result: Result) -> Finished:
         """Take in what the worker wrote, and complete `result` with it."""
@@ -115,15 +114,14 @@ class JobFolder:
             raise BadInput(f"its result has {size} bytes, and this exchange allows {assignment.max_result_bytes}")
         if assignment.kind == "train" and self.outputs["kept"].stat().st_size:
             self.kept.save(self.outputs["kept"], assignment.round)
-        is_large, is_precious = size > INLINE_BYTES, result.seconds >= WORTH_SYNCING_SECONDS
-        if is_large:
+        is_precious = result.seconds >= WORTH_SYNCING_SECONDS
+        if is_saved := is_precious or size > WHOLE_BYTES:
             self._result_files.add(stem)
             payload = Blob.from_file(written.replace(self._results / stem))
         else:
             payload = Blob.of(written.read_bytes())
-            result.payload.data = payload.read()
         result.payload.digest, result.payload.size = payload.digest, payload.size
-        if is_large or is_precious:
+        if is_saved:
             self._save(stem, result, is_precious)
         self._finished[stem] = Finished(result, payload)
         return self._finished[stem]
@@ -149,8 +147,7 @@ class JobFolder:
         if not durably:
             path.write_bytes(result.SerializeToString())
             return
-        if result.payload.size > INLINE_BYTES:
-            sync(self._results / stem)
+        sync(self._results / stem)
         write_durably(path, result.SerializeToString())
         for folder in (self._root, self._root.parent):
             sync(folder)

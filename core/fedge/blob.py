@@ -14,6 +14,8 @@ from blake3 import blake3
 # up a heartbeat on a slow link.
 INLINE_BYTES = 64 * 1024
 CHUNK_BYTES = 1024 * 1024
+# Up to this size a result stays in memory, and may ride in its message where the link is fast and the fleet small.
+WHOLE_BYTES = CHUNK_BYTES - 8192
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,8 +31,8 @@ class JobContext:
 
 
 class Assignments:
-    def __init__(self, context: JobContext, ask: Ask, tally: Tally) -> None:
-        self._context, self._ask, self._tally = context, ask, tally
+    def __init__(self, context: JobContext, ask: Ask, tally: Tally, max_riding_bytes: int) -> None:
+        self._context, self._ask, self._tally, self._max_riding_bytes = context, ask, tally, max_riding_bytes
         self._ids: dict[int, str] = {}
 
     def id_of(self, agent: str) -> str:
@@ -58,6 +58,7 @@ class Assignments:
             patch_base=context.models_held[agent] if patch else "",
             options=json.dumps(ask.options),
             max_result_bytes=ask.max_reply_bytes,
+            max_riding_bytes=self._max_riding_bytes,
             kept_round=context.kept_rounds.get(agent, 0),
             stall_seconds=context.job.agents.stall,
             protocol=PROTOCOL,

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from fedge.blob import INLINE_BYTES, Blob
+from fedge.blob import WHOLE_BYTES, Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.methods.exchange import Ask, Replies, Reply
@@ -18,12 +18,18 @@ from fedge_coordinator.rounds.record import Tally
 
 # Small replies stay in memory up to this much in all, and are spooled like large ones after that.
 _MAX_BYTES_IN_MEMORY = 64 * 2**20
+# An update of up to this size is checked in about the time that it takes to hand it to a thread.
+_QUICK_BYTES = 4 * 2**20
 
 
 class Exchange:
     def __init__(self, fleet: Fleet, context: JobContext, ask: Ask, tally: Tally) -> None:
         self.context, self.ask, self.tally = context, ask, tally
-        self.gather, self.assignments = gather.Gather(context.job, ask), Assignments(context, ask, tally)
+        max_riding_bytes = min(WHOLE_BYTES, _MAX_BYTES_IN_MEMORY // max(len(fleet.sessions), 1))
+        self.gather, self.assignments = (
+            gather.Gather(context.job, ask),
+            Assignments(context, ask, tally, max_riding_bytes),
+        )
         self._fleet, self._loop = fleet, asyncio.get_running_loop()
         self._outcome: asyncio.Future[Replies] = self._loop.create_future()
         self._timer: asyncio.TimerHandle | None = None
@@ -106,11 +112,12 @@ class Exchange:
         reply, check = Reply(agent, result.samples, dict(result.metrics), seconds, payload), self.ask.of(agent).check
         event: gather.Event = gather.Tick()
         try:
-            # A small payload can still take long to check, if it unpacks to a large one.
-            if self.ask.max_reply_bytes > INLINE_BYTES and (payload.size > INLINE_BYTES or self.ask.kind == "train"):
-                event = gather.Delivered(await in_thread(check, reply))
+            # A small update can still take long to check, if it unpacks to a large one.
+            if payload.size > WHOLE_BYTES or (self.ask.kind == "train" and self.ask.max_reply_bytes > _QUICK_BYTES):
+                reply = await in_thread(check, reply)
             else:
-                event = gather.Delivered(self._spool_if_crowded(check(reply)))
+                reply = check(reply)
+            event = gather.Delivered(self._spool_if_crowded(reply))
         except FedgeError as error:
             event = gather.Failed(agent, str(error))
         except OSError as error:
@@ -171,6 +178,8 @@ class Exchange:
         self._fleet.send(agent, pb.CoordinatorMessage(withdrawal=withdrawal))
 
     def _spool_if_crowded(self, reply: Reply) -> Reply:
+        if not isinstance(reply.payload.source, bytes):
+            return reply
         self._bytes_in_memory += reply.payload.size
         if self._bytes_in_memory <= _MAX_BYTES_IN_MEMORY:
             return reply

@@ -10,7 +10,7 @@ from typing import Any
 
 from grpc import StatusCode
 
-from fedge.blob import CHUNK_BYTES, INLINE_BYTES, Blob
+from fedge.blob import CHUNK_BYTES, Blob
 from fedge.daemon.threads import in_thread, stop
 from fedge.errors import BadInput, FedgeError
 from fedge.link.identity import Subject
@@ -171,7 +171,7 @@ class FleetService(Service):
     async def _take_result(self, agent: str, result: pb.Result) -> None:
         if (exchange := self._fleet.awaiting(result.assignment, agent)) and self._admits(exchange, agent, result):
             payload = Blob.of(result.payload.data)
-            if (payload.digest, payload.size) != (result.payload.digest, min(result.payload.size, INLINE_BYTES)):
+            if (payload.digest, payload.size) != (result.payload.digest, result.payload.size):
                 return exchange.feed(Failed(agent, "its payload does not match its digest"))
             exchange.tally.bytes_up += payload.size
             await self._fleet.deliver(agent, result, payload)

@@ -88,6 +88,10 @@ class Pacer:
     def __init__(self) -> None:
         self._chunk = 2 * _SMALLEST_CHUNK
 
+    @property
+    def in_flight_bytes(self) -> int:
+        return _IN_FLIGHT * self._chunk
+
     async def pump(
         self,
         call: "grpc.aio.StreamStreamCall[Any, Any]",

@@ -89,7 +89,7 @@ class Welcome(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., time: _Optional[float] = ..., jobs: _Optional[_Iterable[str]] = ..., roots_digest: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("id", "job", "round", "kind", "bundle", "inputs", "options", "max_result_bytes", "kept_round", "stall_seconds", "protocol", "task_version", "patch", "patch_base")
+    __slots__ = ("id", "job", "round", "kind", "bundle", "inputs", "options", "max_result_bytes", "kept_round", "stall_seconds", "protocol", "task_version", "patch", "patch_base", "max_riding_bytes")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class Assignment(_message.Message):
     TASK_VERSION_FIELD_NUMBER: _ClassVar[int]
     PATCH_FIELD_NUMBER: _ClassVar[int]
     PATCH_BASE_FIELD_NUMBER: _ClassVar[int]
+    MAX_RIDING_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     job: str
     round: int
@@ -125,7 +126,8 @@ class Assignment(_message.Message):
     task_version: int
     patch: Blob
     patch_base: str
-    def __init__(self, id: _Optional[str] = ..., job: _Optional[str] = ..., round: _Optional[int] = ..., kind: _Optional[str] = ..., bundle: _Optional[_Union[Blob, _Mapping]] = ..., inputs: _Optional[_Mapping[str, Blob]] = ..., options: _Optional[str] = ..., max_result_bytes: _Optional[int] = ..., kept_round: _Optional[int] = ..., stall_seconds: _Optional[float] = ..., protocol: _Optional[int] = ..., task_version: _Optional[int] = ..., patch: _Optional[_Union[Blob, _Mapping]] = ..., patch_base: _Optional[str] = ...) -> None: ...
+    max_riding_bytes: int
+    def __init__(self, id: _Optional[str] = ..., job: _Optional[str] = ..., round: _Optional[int] = ..., kind: _Optional[str] = ..., bundle: _Optional[_Union[Blob, _Mapping]] = ..., inputs: _Optional[_Mapping[str, Blob]] = ..., options: _Optional[str] = ..., max_result_bytes: _Optional[int] = ..., kept_round: _Optional[int] = ..., stall_seconds: _Optional[float] = ..., protocol: _Optional[int] = ..., task_version: _Optional[int] = ..., patch: _Optional[_Union[Blob, _Mapping]] = ..., patch_base: _Optional[str] = ..., max_riding_bytes: _Optional[int] = ...) -> None: ...
 
 class Withdrawal(_message.Message):
     __slots__ = ("assignment", "rejected_because")
