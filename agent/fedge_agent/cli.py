@@ -46,13 +46,14 @@ def join(
 
     folder, token = find_state_dir(state_dir, "agent"), read_token(token)
     identity_file, path = folder / config.IDENTITY_FILE, config_file or folder / config.FILE_NAME
-    name, addresses = check_name(name or socket.gethostname()[:63]), decode_token(token)[0]
+    name = check_name(name or socket.gethostname()[:63])
+    decode_token(token)
     if identity_file.exists() and not replace:
         known = Identity.load(identity_file).subject.name
         raise BadInput(f"this device has already joined as {known}; edit {path}, or join anew with --replace")
     # All that can be wrong here is found before the token is spent.
     before = settings.parse_toml(path.read_bytes(), str(path)) if path.exists() else {}
-    values: dict[str, Any] = {**before, "coordinator": coordinator or before.get("coordinator") or addresses}
+    values: dict[str, Any] = before | ({"coordinator": coordinator} if coordinator else {})
     values |= {"proxy": proxy} if proxy else {}
     datasets = {key: str(value) for key, value in command.parse_datasets(dataset).items()}
     for table, given in (("datasets", datasets), ("labels", command.parse_pairs(label, "--label", "KEY=VALUE"))):
@@ -60,10 +61,10 @@ def join(
     checked = settings.validate(config.Config, values, str(path))
     prepare_state_dir(folder, "agent")
     with lock_state_dir(folder, "agent"):
-        if not os.access(path.parent, os.W_OK) and values != before:
+        if not os.access(path.parent, os.W_OK) and (values != before or not path.exists()):
             raise BadInput(f"cannot write {path}; make its folder, or run this as its owner")
         enrol.join(token, name, identity_file, as_agent=True, addresses=checked.coordinator, proxy=checked.proxy)
-        if values != before:
+        if values != before or not path.exists():
             write_durably(path, config.render(values), 0o600 if checked.proxy else 0o644)
     print(f"Joined as {name}. Settings are in {path}. Next:\n  fedge-agent run --state-dir {folder}")
 

@@ -19,6 +19,7 @@ IDENTITY_FILE = "identity.toml"
 
 _HINTS = """\
 # The owner's settings. SIGHUP (systemctl reload fedge-agent) applies changes.
+# coordinator = ["fl.example.org:7443"]   # default: the addresses in the token
 # device = "auto"           # or "cpu", "cuda", "cuda:1"
 # threads = 2
 # memory = "2GiB"
@@ -74,7 +75,7 @@ OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else
 
 
 class Config(CodePolicy):
-    # Default: the addresses in the token.
+    # Default: the addresses in the token, or those that a cluster has given since.
     coordinator: Annotated[list[Annotated[str, _checked_by(split_address)]], OneOrMore] = []
     proxy: Annotated[str, _checked_by(_check_proxy)] | None = None
     datasets: dict[Name, Annotated[Path, AfterValidator(_absolute)]] = Field({}, max_length=32)

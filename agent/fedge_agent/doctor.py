@@ -1,6 +1,7 @@
 """`fedge-agent doctor`: each thing that can keep a device from working, with its fix."""
 
 import asyncio
+import itertools
 import os
 import shutil
 import socket
@@ -35,8 +36,13 @@ class Finding:
 
 
 def examine(state_dir: Path, config: Config, identity: Identity) -> Iterator[Finding]:
-    for address in config.coordinator or identity.addresses:
-        yield from _link(address, identity, config.proxy)
+    links = [list(_link(address, identity, config.proxy)) for address in config.coordinator or identity.addresses]
+    is_served = any(findings[0].ok for findings in links)
+    for finding in itertools.chain(*links):
+        if is_served and "connection refused" in finding.detail:
+            yield Finding("address", True, f"{finding.detail.partition(': ')[0]}, as is right if it is a standby")
+        else:
+            yield finding
     if not config.datasets:
         yield Finding("datasets", False, 'there are none; add NAME = "/path" under [datasets] in agent.toml')
     for name, path in config.datasets.items():

@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import math
 import random
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,9 @@ from grpc import StatusCode
 
 from fedge import __version__, text
 from fedge.blob import Blob
-from fedge.link.diagnose import diagnose, is_unreachable
+from fedge.link.channel import client_options, credentials
+from fedge.link.diagnose import diagnose_all, is_unreachable
+from fedge.link.finding import find_coordinator
 from fedge.link.identity import BACKDATE_SECONDS, Identity
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
@@ -27,7 +32,7 @@ log = logging.getLogger(__name__)
 
 # The longest wait between tries. Dialling nothing costs one packet; a refused handshake costs kilobytes.
 _UNREACHABLE_SECONDS, _REFUSED_SECONDS, _REVOKED_SECONDS = 5.0, 15.0, 300.0
-_STEADY_SECONDS = 5.0
+_STEADY_SECONDS, _FIND_SECONDS = 5.0, 15.0
 
 
 class Uplink:
@@ -47,6 +52,10 @@ class Uplink:
         self._announced = pb.Standing()
         self._must_renew, self._renewal_problem = False, ""
         self._redial = asyncio.Event()
+        # Of a cluster: how long its leader has promised to be silent at most, and its addresses with the one in use.
+        self._promised, self._heard_at = math.inf, 0.0
+        self._told: tuple[list[str], str] = [], ""
+        self._successor: str | None = None
         # The coordinator's time, less this device's time since boot: a wrong clock here cannot upset renewal.
         self._epoch = time.time() - _since_boot()
         metrics.CONNECTED.set_function(lambda: self.connection is not None)
@@ -70,20 +79,23 @@ class Uplink:
         try:
             while True:
                 self._redial.clear()
-                addresses = self._config().coordinator or self.identity.addresses
-                address, started = addresses[failures % len(addresses)], time.monotonic()
-                if not (lost := await self._serve(address)):
+                addresses, successor, self._successor = self._addresses(), self._successor, None
+                address = successor or (await self._find(addresses) if len(addresses) > 1 else addresses[0])
+                started = time.monotonic()
+                if not (lost := await self._serve(address) if address else LinkLost()):
                     continue
                 await self._hang_up()
-                failures = 0 if self.problem == "" and time.monotonic() - started > _STEADY_SECONDS else failures + 1
-                longest = await self._explain(address, lost, failures)
-                await _first_of(self._redial, timeout=back_off(failures // len(addresses), longest))
+                failed_at = time.monotonic()
+                failures = 0 if self.problem == "" and failed_at - started > _STEADY_SECONDS else failures + 1
+                longest = await self._explain(address or addresses[0], lost, failures)
+                await _first_of(self._redial, timeout=back_off(failures, longest) - (time.monotonic() - failed_at))
         finally:
             await self._hang_up()
 
     async def keep_certificate_fresh(self) -> None:
         failures = 0
         while True:
+            await self._save_addresses()
             subject = self.identity.subject
             if self._must_renew or self._epoch + _since_boot() > subject.renew_at:
                 failures = 0 if await self._renew() else failures + 1
@@ -107,9 +119,69 @@ class Uplink:
         self.connection = connection
         self._take_welcome(welcome, connection)
         self._on_message(connection, pb.CoordinatorMessage(welcome=welcome))
-        connection.listen(lambda message: self._on_message(connection, message))
-        await _first_of(self._redial, connection.lost)
+        self._promised = math.inf
+        connection.listen(partial(self._take, connection))
+        watching = asyncio.create_task(self._watch_for_successor(address))
+        try:
+            await _first_of(self._redial, connection.lost)
+        finally:
+            watching.cancel()
         return connection.lost.result() if connection.lost.done() else None
+
+    def _take(self, connection: Connection, message: pb.CoordinatorMessage) -> None:
+        self._heard_at = time.monotonic()
+        if message.WhichOneof("kind") != "pulse":
+            return self._on_message(connection, message)
+        self._promised = message.pulse.next_within_seconds or math.inf
+        if message.pulse.addresses:
+            self._told = list(message.pulse.addresses), connection.address
+        return None
+
+    async def _watch_for_successor(self, address: str) -> None:
+        """A silent leader is left only for one that answers, so a slow link or a pause costs nothing."""
+
+        def is_silent() -> bool:
+            return time.monotonic() - self._heard_at > self._promised
+
+        while not self._successor:
+            await asyncio.sleep(0.5 if self._promised < math.inf else 2)
+            if is_silent():
+                found = await self._find(sorted(self._addresses(), key=address.__eq__), is_silent)
+                self._successor = found if is_silent() else None
+        log.warning("the coordinator at %s went silent; moving to %s", address, self._successor)
+        self.redial()
+
+    async def _find(self, addresses: list[str], is_wanted: Callable[[], bool] = lambda: True) -> str | None:
+        given_up, options = threading.Event(), partial(client_options, proxy=self._config().proxy)
+
+        def find() -> str | None:
+            found = find_coordinator(
+                addresses,
+                credentials(self.identity),
+                options,
+                seconds=_FIND_SECONDS,
+                is_wanted=lambda: is_wanted() and not given_up.is_set(),
+            )
+            if not found:
+                return None
+            found.channel.close()
+            return found.address
+
+        try:
+            return await asyncio.to_thread(find)
+        finally:
+            given_up.set()
+
+    def _addresses(self) -> list[str]:
+        return self._config().coordinator or self.identity.addresses
+
+    async def _save_addresses(self) -> None:
+        """Never during a renewal, which writes the same file."""
+        if not self._config().coordinator and (told := self.identity.following(*self._told)) is not self.identity:
+            log.info("the coordinators are at %s", ", ".join(told.addresses))
+            self.identity = told
+            with suppress(OSError):
+                await asyncio.to_thread(told.save, self._state_dir / IDENTITY_FILE)
 
     async def _hang_up(self) -> None:
         connection, self.connection = self.connection, None
@@ -121,7 +193,7 @@ class Uplink:
             log.info("connected to %s as %s", connection.address, self.identity.subject.name)
         metrics.CONNECTIONS.inc()
         self.problem, self._epoch = "", welcome.time - _since_boot()
-        if connection.identity is self.identity:
+        if connection.identity.certificate == self.identity.certificate:
             self._must_renew = welcome.roots_digest != Blob.of(self.identity.roots.encode()).digest
 
     def check_clock(self) -> None:
@@ -142,7 +214,9 @@ class Uplink:
             problem = f"the coordinator closed the connection: {lost}"
             longest = _REVOKED_SECONDS if lost.code == StatusCode.PERMISSION_DENIED else longest
         elif failures:
-            if found := await asyncio.to_thread(diagnose, address, self.identity.roots, self._config().proxy):
+            if found := await asyncio.to_thread(
+                diagnose_all, self._addresses(), self.identity.roots, self._config().proxy
+            ):
                 problem, longest = found, longest if is_unreachable(found) else _REFUSED_SECONDS
             elif self.problem.startswith(("lost", "the coordinator refuses")) and failures > 2:
                 # Nothing is wrong with the coordinator's side of TLS. A renewal mends ours, or tells why not.

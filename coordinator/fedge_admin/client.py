@@ -4,19 +4,18 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import grpc
 from grpc import StatusCode
-from grpc_health.v1.health_pb2 import HealthCheckRequest
-from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
 from fedge.files import replacing
-from fedge.link.channel import client_options, credentials
+from fedge.link.channel import client_options, credentials, watchful_options
+from fedge.link.finding import Found, find_coordinator, handover_seconds
 from fedge.link.identity import Identity
 from fedge.v1 import admin_pb2 as pb
 from fedge.v1.admin_pb2_grpc import AdminServiceStub
@@ -38,7 +37,7 @@ class Client:
                 "or run `fedge login TOKEN`"
             )
         self._profile, self.identity = profile, Identity.load(profile)
-        self._stub: AdminServiceStub | None = None
+        self._stubs: dict[bool, AdminServiceStub] = {}
 
     def call(self, method: str, **fields: Any) -> Any:
         """The JSON reply of a unary call, whose request has these fields."""
@@ -57,12 +56,12 @@ class Client:
             return dict(json.loads(stub.SubmitJob(pieces()).json))
 
     def watch(self, job: str) -> Iterator[dict[str, Any]]:
-        """The whole job each time that it changes, until it ends. A restart of the coordinator is sat out."""
+        """The whole job each time that it changes, until it ends. A restart or a takeover is sat out."""
         view: dict[str, Any] = {}
         while view.get("state") not in ENDED:
             try:
                 rounds: list[Any] = []
-                with self._connected() as stub:
+                with self._connected(is_watching=True) as stub:
                     for document in stub.WatchJob(pb.JobRequest(job=view.get("id", job))):
                         change = json.loads(document.json)
                         rounds += change["rounds"]
@@ -87,34 +86,43 @@ class Client:
         self.identity = enrol.renew(self.identity, self._profile)
 
     @contextmanager
-    def _connected(self) -> Iterator[AdminServiceStub]:
-        if not self._stub or time.time() > self.identity.subject.renew_at:
-            self._stub = self._connect()
+    def _connected(self, is_watching: bool = False) -> Iterator[AdminServiceStub]:
+        if time.time() > self.identity.subject.renew_at:
+            self._stubs = {}
+        stub = self._stubs[is_watching] = self._stubs.get(is_watching) or self._connect(is_watching)
         try:
-            yield self._stub
+            yield stub
         except grpc.RpcError as error:
             if error.code() in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.UNAUTHENTICATED):
-                self._stub = None
+                self._stubs = {}
                 raise Unreachable("the connection to the coordinator was lost.") from None
             kind = BadInput if error.code() in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND) else FedgeError
             raise kind(error.details()) from None
 
-    def _connect(self) -> AdminServiceStub:
+    def _connect(self, is_watching: bool) -> AdminServiceStub:
         # Another command may have renewed it since this one began.
         self.identity = Identity.load(self._profile)
         self._renew_if_due()
-        for address in self.identity.addresses:
-            channel = grpc.secure_channel(address, credentials(self.identity), client_options(address))
-            try:
-                # This fails at once where waiting for the channel would not.
-                HealthStub(channel).Check(HealthCheckRequest(), timeout=_CONNECT_SECONDS)
-                return AdminServiceStub(channel)
-            except grpc.RpcError:
-                channel.close()
-        from fedge.link.diagnose import diagnose
+        addresses, options = self.identity.addresses, watchful_options if is_watching else client_options
+        if found := find_coordinator(
+            addresses,
+            credentials(self.identity),
+            options,
+            seconds=_CONNECT_SECONDS,
+            at_least=handover_seconds(addresses),
+        ):
+            self._learn(found)
+            return AdminServiceStub(found.channel)
+        from fedge.link.diagnose import diagnose_all
 
         refused = f"the coordinator refuses the certificate in {self._profile}; try `fedge renew`, or log in again."
-        raise Unreachable(diagnose(self.identity.addresses[0], self.identity.roots) or refused)
+        raise Unreachable(diagnose_all(addresses, self.identity.roots) or refused)
+
+    def _learn(self, found: Found) -> None:
+        if self.identity.following(found.addresses, found.address) is not self.identity:
+            # The profile may be read-only, or have been renewed meanwhile.
+            with suppress(OSError):
+                Identity.load(self._profile).following(found.addresses, found.address).save(self._profile)
 
     def _renew_if_due(self) -> None:
         if time.time() < self.identity.subject.renew_at:

@@ -1,11 +1,11 @@
 """A coordinator in one tar file, and back."""
 
-import os
 import shutil
 import tarfile
 import tempfile
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,15 +16,22 @@ from fedge.daemon.state import check_state_dir, lock_state_dir, prepare_state_di
 from fedge.errors import BadInput, FedgeError
 from fedge.files import move_durably, replacing, sync
 from fedge_coordinator import config
+from fedge_coordinator.cluster import credentials
+from fedge_coordinator.cluster.credentials import Cluster
+from fedge_coordinator.cluster.destination import Destination
 from fedge_coordinator.installation import ADMIN_PROFILE, local_user, open_store
 from fedge_coordinator.store import sqlite
 from fedge_coordinator.store.blobs import BlobStore
+from fedge_coordinator.store.database import Database, Outage
 from fedge_coordinator.store.members import MemberStore
+from fedge_coordinator.store.snapshot import snapshot
 from fedge_coordinator.trust import authority
 
 # In the order in which a restore puts them in place. Without the last, no coordinator starts.
 _PARTS = ("blobs", "approved", ADMIN_PROFILE, config.FILE_NAME, sqlite.FILE_NAME, authority.FILE_NAME)
 _SNAPSHOT_TRIES = 20
+# A copy of the shared store, from just before a restore replaced it.
+_FROM_CLUSTER = "from-cluster"
 
 
 @dataclass(frozen=True)
@@ -37,54 +44,60 @@ class Restored:
 
 
 def back_up(state_dir: Path, target: Path) -> None:
-    """The file holds the certificate authority's key, so only its owner can read it."""
+    """The file holds the certificate authority's key, so only its owner can read it. cluster.toml is left out."""
     with open_store(state_dir) as live, tempfile.TemporaryDirectory(dir=state_dir, prefix=".backup-") as name:
         MemberStore(live.database).note(local_user(), "backup", target.name)
-        snapshot = next(
-            filter(None, (_snapshot(live, state_dir, Path(name, str(n))) for n in range(_SNAPSHOT_TRIES))), None
-        )
-        if snapshot is None:
-            raise FedgeError("model files are missing, or rounds outran the backup; pause the jobs and try again")
+        for tries_left in reversed(range(_SNAPSHOT_TRIES)):
+            # A round may collect a file between the copy of the database and the link to that file.
+            if not (missing := snapshot(live, Path(name, "snapshot"))):
+                break
+            shutil.rmtree(Path(name, "snapshot"))
+            if not tries_left or credentials.load(state_dir):
+                raise FedgeError(f"no backup was made: {missing[0]}. If jobs are running, pause them and try again")
         with replacing(target) as file, tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
             for part in ("format", *_PARTS):
-                source = (snapshot if part in ("blobs", sqlite.FILE_NAME) else state_dir) / part
+                source = (Path(name, "snapshot") if part in ("blobs", sqlite.FILE_NAME) else state_dir) / part
                 if source.exists():
                     archive.add(source, part)
 
 
-def restore(source: Path, state_dir: Path) -> Restored:
-    """Whatever `state_dir` held is moved into a folder inside it, not deleted."""
+def restore(source: Path, state_dir: Path, cluster: Cluster | None = None) -> Restored:
+    """Into `cluster`, or else the store that the folder has. What that held is set aside in the folder, not deleted."""
     prepare_state_dir(state_dir, "coordinator")
-    with (
-        lock_state_dir(state_dir, "coordinator"),
-        tempfile.TemporaryDirectory(dir=state_dir, prefix=".restore-") as name,
-    ):
-        staged = Path(name)
+    cluster = cluster or credentials.load(state_dir)
+    with ExitStack() as stack:
+        stack.enter_context(lock_state_dir(state_dir, "coordinator"))
+        staged = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=state_dir, prefix=".restore-")))
         _unpack(source, staged)
+        destination = stack.enter_context(Destination.claimed(cluster, staged)) if cluster else None
         with open_store(staged) as restored:
             _verify(restored, source)
             members = MemberStore(restored.database)
             made = members.audit(1)[0].time
-            revoked_again = _carry_over(state_dir, members)
+            with _what_is_replaced(state_dir, destination) as current:
+                revoked_again = _carry_over(current, restored.database)
             members.note(local_user(), "restore", source.name)
             still_trusted = [member.name for member in members.all() if not member.revoked]
+            if destination:
+                destination.take(restored, state_dir, set_aside=state_dir / _FROM_CLUSTER)
+        if destination:
+            (staged / sqlite.FILE_NAME).unlink()
         return Restored(made, revoked_again, still_trusted, _swap_in(staged, state_dir))
 
 
-def _snapshot(live: BlobStore, state_dir: Path, folder: Path) -> Path | None:
-    """A copy of the database with links to its files; None if a round collected one of them in between."""
-    folder.mkdir()
-    live.database.copy_to(folder / sqlite.FILE_NAME)
-    with closing(sqlite.Sqlite(folder / sqlite.FILE_NAME)) as copy:
-        for row in BlobStore(copy, folder).files():
-            path = folder / "blobs" / row.file
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(state_dir / path.relative_to(folder), path)
-            except FileNotFoundError:
-                shutil.rmtree(folder)
-                return None
-    return folder
+@contextmanager
+def _what_is_replaced(state_dir: Path, destination: Destination | None) -> Iterator[Database | None]:
+    """The database as it is before the restore; None if there is none that opens."""
+    current: Database | None = None
+    with ExitStack() as stack:
+        with suppress(FedgeError, DBAPIError, Outage):
+            if destination and destination.is_set_up:
+                current = destination.blobs.database
+            elif (state_dir / sqlite.FILE_NAME).exists():
+                current = stack.enter_context(closing(sqlite.Sqlite(state_dir / sqlite.FILE_NAME)))
+            elif old := credentials.load(state_dir):
+                current = stack.enter_context(closing(old.connect(state_dir).database))
+        yield current
 
 
 def _unpack(source: Path, folder: Path) -> None:
@@ -105,23 +118,19 @@ def _unpack(source: Path, folder: Path) -> None:
 
 def _verify(blobs: BlobStore, source: Path) -> None:
     for row in blobs.files():
-        path, digest = blobs.folder / row.file, row.digest
+        path, digest = blobs.path(row.file), row.digest
         if not path.exists() or Blob.from_file(path).digest != digest:
             raise BadInput(f"{source} is damaged: {path.parent.name}/{path.name} is missing or does not match its hash")
 
 
-def _carry_over(state_dir: Path, members: MemberStore) -> list[str] | None:
+def _carry_over(current: Database | None, restored: Database) -> list[str] | None:
     """Keep what was revoked since the backup. Where that is unknown, no token from before can be trusted unspent."""
-    later, usable, revoked_again = None, {}, []
-    try:
-        if (state_dir / sqlite.FILE_NAME).exists():
-            with open_store(state_dir) as current:
-                store = MemberStore(current.database)
-                # A coordinator set up anew knows nothing of what happened after the backup.
-                if {member.id for member in store.all()} & {member.id for member in members.all()}:
-                    later, usable = store.all(), {token.id: token.uses_left for token in store.usable_tokens()}
-    except (FedgeError, DBAPIError):
-        later = None
+    members, later, usable, revoked_again = MemberStore(restored), None, {}, []
+    with suppress(DBAPIError):
+        # A coordinator set up anew knows nothing of what happened after the backup.
+        if current and {each.id for each in MemberStore(current).all()} & {each.id for each in members.all()}:
+            store = MemberStore(current)
+            later, usable = store.all(), {token.id: token.uses_left for token in store.usable_tokens()}
     for token in members.usable_tokens():
         if usable.get(token.id) != token.uses_left:
             members.revoke_token(token.id, local_user())
@@ -134,7 +143,8 @@ def _carry_over(state_dir: Path, members: MemberStore) -> list[str] | None:
 
 
 def _swap_in(staged: Path, state_dir: Path) -> Path | None:
-    old = [state_dir / name for name in (*reversed(_PARTS), f"{sqlite.FILE_NAME}-wal", f"{sqlite.FILE_NAME}-shm")]
+    journals = (f"{sqlite.FILE_NAME}-{end}" for end in ("wal", "shm"))
+    old = [state_dir / name for name in (*reversed(_PARTS), *journals, _FROM_CLUSTER)]
     set_aside = None
     if any(path.exists() for path in old):
         set_aside = Path(tempfile.mkdtemp(dir=state_dir, prefix=time.strftime("before-restore-%Y%m%d-")))

@@ -16,6 +16,17 @@ METRICS_PORT = 9743
 
 app = new_app("The fedge coordinator: it runs rounds, issues certificates and exports models.", top_level=True)
 
+DatabaseUrl = Annotated[
+    str | None, typer.Option("--database", metavar="URL", help="postgresql://USER@HOST/NAME, or a file that holds it.")
+]
+BlobsUrl = Annotated[
+    str | None, typer.Option("--blobs", metavar="URL", help="s3://BUCKET/PREFIX, or a file that holds it.")
+]
+ClusterFile = Annotated[
+    str | None,
+    typer.Option("--cluster", metavar="FILE", help="Another coordinator's cluster.toml, or - for standard input."),
+]
+
 
 @app.command()
 def init(
@@ -23,21 +34,29 @@ def init(
     state_dir: StateDir = None,
     port: Annotated[int, typer.Option(help="The next port is for enrolment.")] = DEFAULT_PORT,
     certificate_lifetime: Annotated[str, typer.Option(help="Certificates renew at two thirds of it.")] = "7d",
+    database: DatabaseUrl = None,
+    blobs: BlobsUrl = None,
+    cluster: ClusterFile = None,
 ) -> None:
-    """Make the certificate authority and the first admin's profile."""
+    """Make the certificate authority and the first admin's profile, or with --cluster, set up a standby."""
+    from fedge_coordinator.cluster import credentials
     from fedge_coordinator.installation import ADMIN_PROFILE, initialise
 
     folder = _folder(state_dir)
-    if initialise(folder, {"hosts": host, "port": port, "certificate_lifetime": certificate_lifetime}):
+    shared = credentials.from_options(folder, database, blobs, cluster)
+    if initialise(folder, {"hosts": host, "port": port, "certificate_lifetime": certificate_lifetime}, shared):
         print(f"Set up {folder}. Next:\n  fedge-coordinator run --state-dir {folder}")
         print(f"  export FEDGE_PROFILE={folder / ADMIN_PROFILE}\n  fedge token create")
+        if database:
+            print(f"For a standby, copy {folder / credentials.FILE_NAME} to it, and run there:")
+            print(f"  fedge-coordinator init --host NAME --cluster {credentials.FILE_NAME}")
     else:
         print(f"{folder} is already set up, and nothing was changed. To add a name: fedge-coordinator add-host NAME")
 
 
 @app.command()
 def run(state_dir: StateDir = None, metrics: MetricsAddress = None) -> None:
-    """Serve until SIGTERM. Unfinished jobs go on from their last round."""
+    """Serve until SIGTERM. Unfinished jobs go on from their last round. In a cluster, stand by while another leads."""
     from fedge.daemon.logs import start_logging
     from fedge.daemon.metrics import serve_metrics
     from fedge.daemon.service import run_service
@@ -49,8 +68,7 @@ def run(state_dir: StateDir = None, metrics: MetricsAddress = None) -> None:
         start_logging("coordinator")
         # One descriptor for each agent.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        serve_metrics(metrics, METRICS_PORT)
-        run_service(run_coordinator(folder))
+        run_service(run_coordinator(folder, serve_metrics(metrics, METRICS_PORT)))
 
 
 @app.command()
@@ -63,11 +81,19 @@ def backup(file: Path, state_dir: StateDir = None) -> None:
 
 
 @app.command()
-def restore(file: Path, state_dir: StateDir = None) -> None:
-    """Put a backup in place, with the coordinator stopped. The same agents then connect to it."""
+def restore(
+    file: Path,
+    state_dir: StateDir = None,
+    database: DatabaseUrl = None,
+    blobs: BlobsUrl = None,
+    cluster: ClusterFile = None,
+) -> None:
+    """Put a backup in place, with every coordinator stopped. With --database and --blobs, move it there."""
     from fedge_coordinator import backup
+    from fedge_coordinator.cluster import credentials
 
-    done = backup.restore(file, _folder(state_dir))
+    folder = _folder(state_dir)
+    done = backup.restore(file, folder, credentials.from_options(folder, database, blobs, cluster))
     print(f"Restored the backup of {timestamp(done.made)}.")
     if done.set_aside:
         print(f"What it replaced is in {done.set_aside}; delete that once you are sure.")
@@ -121,10 +147,9 @@ def rotate_ca(
 @app.command()
 def approve(job_hash: Annotated[str, typer.Argument(metavar="HASH")], state_dir: StateDir = None) -> None:
     """Let this job's code run here even where coordinator.toml, or a kernel with no sandbox, would refuse it."""
-    from fedge.worker import policy
+    from fedge_coordinator import installation
 
-    check_state_dir(_folder(state_dir), "coordinator")
-    policy.approve(_folder(state_dir), job_hash)
+    installation.approve(_folder(state_dir), job_hash)
     print("Approved.")
 
 

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from fedge_coordinator.live.fleet import Fleet
+from fedge_coordinator.live.fleet import FOLLOW_SECONDS, RETURN_SECONDS, Fleet
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.runner import Facilities
 from fedge_coordinator.live.scheduler import Scheduler
@@ -17,7 +17,7 @@ from fedge_coordinator.trust.registrar import Registrar
 class Coordinator:
     """Made in a thread, since it reads the store, and each time that this process takes the lead."""
 
-    def __init__(self, state_dir: Path, blobs: BlobStore) -> None:
+    def __init__(self, state_dir: Path, blobs: BlobStore, is_cluster: bool) -> None:
         self.state_dir = state_dir
         spool, scratch = state_dir / "spool", state_dir / "scratch"
         shutil.rmtree(scratch, ignore_errors=True)
@@ -28,7 +28,8 @@ class Coordinator:
         self.members = MemberStore(self.database)
         self.jobs = JobStore(blobs)
         self.registrar = Registrar(state_dir, self.members)
-        self.fleet = Fleet(self.members)
+        were_pulsed = is_cluster and "running" in self.jobs.count_by_state()
+        self.fleet = Fleet(self.members, FOLLOW_SECONDS if were_pulsed else RETURN_SECONDS)
         self.job_log = JobLog(self.jobs)
         self.workshop = Workshop(state_dir, scratch, lambda: self.registrar.config, self.job_log)
         self.scheduler = Scheduler(Facilities(self.jobs, self.fleet, self.workshop, self.job_log, spool))

@@ -7,9 +7,10 @@ import signal
 import time
 from collections import Counter
 from pathlib import Path
+from wsgiref.simple_server import WSGIServer
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedge.daemon.service import report_to_systemd
 from fedge.daemon.threads import in_thread
@@ -22,11 +23,17 @@ from fedge.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from fedge.v1.enrolment_pb2_grpc import add_EnrolmentServiceServicer_to_server
 from fedge.v1.fleet_pb2_grpc import add_FleetServiceServicer_to_server
 from fedge_coordinator import config, metrics
+from fedge_coordinator.cluster import credentials
+from fedge_coordinator.cluster.pulse import send_pulses
+from fedge_coordinator.cluster.turns import Turns
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.installation import open_store
+from fedge_coordinator.role import Role
 from fedge_coordinator.services.admin import AdminService
 from fedge_coordinator.services.enrolment import EnrolmentService
 from fedge_coordinator.services.fleet import FleetService
+from fedge_coordinator.services.health import HealthService
+from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import storage_trouble
 from fedge_coordinator.store.members import AGENT
 from fedge_coordinator.trust import authority
@@ -45,17 +52,44 @@ _ENROLMENT_OPTIONS = {
 }
 
 
-async def run_coordinator(state_dir: Path) -> None:
-    with open_store(state_dir) as blobs:
-        coordinator = await in_thread(Coordinator, state_dir, blobs)
+async def run_coordinator(state_dir: Path, metrics_server: WSGIServer | None) -> None:
+    role, loop, is_cluster = Role(), asyncio.get_running_loop(), bool(credentials.load(state_dir))
+    if metrics_server:
+        role.answer_on(metrics_server)
+    metrics.DISK_FREE.set_function(lambda: shutil.disk_usage(state_dir).free)
+    # A standby has nothing to reload, and must not die of the signal.
+    loop.add_signal_handler(signal.SIGHUP, lambda: None)
+
+    async def report() -> None:
+        await role.is_known.wait()
+        await report_to_systemd(role.status)
+
+    async def lead(blobs: BlobStore) -> None:
+        coordinator = await in_thread(Coordinator, state_dir, blobs, is_cluster)
         daemon = Daemon(coordinator)
+        pulses = asyncio.create_task(send_pulses(coordinator)) if is_cluster else None
         try:
             await coordinator.start()
             await daemon.listen()
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, daemon.forget_file_versions)
-            await asyncio.gather(report_to_systemd(daemon.status), daemon.do_chores())
+            loop.add_signal_handler(signal.SIGHUP, daemon.forget_file_versions)
+            role.lead(blobs.database, daemon.status)
+            await daemon.do_chores()
         finally:
+            loop.add_signal_handler(signal.SIGHUP, lambda: None)
+            if pulses:
+                pulses.cancel()
             await daemon.close()
+
+    reporting = asyncio.create_task(report())
+    try:
+        if is_cluster:
+            await Turns(state_dir, role, lead).take()
+        else:
+            with open_store(state_dir) as embedded:
+                await lead(embedded)
+    finally:
+        reporting.cancel()
+        log.info("stopped")
 
 
 class Daemon:
@@ -83,7 +117,7 @@ class Daemon:
         open_to_all = grpc.aio.server(options=list((dict(SERVER_OPTIONS) | _ENROLMENT_OPTIONS).items()))
         add_FleetServiceServicer_to_server(fleet, main)
         add_AdminServiceServicer_to_server(admin, main)
-        serving = health.aio.HealthServicer()
+        serving = HealthService(self._coordinator)
         await serving.set("", health_pb2.HealthCheckResponse.SERVING)
         for server, port in ((main, settings.port), (open_to_all, settings.port + 1)):
             add_EnrolmentServiceServicer_to_server(enrolment, server)
@@ -129,7 +163,6 @@ class Daemon:
         await self._stop_servers()
         await self._coordinator.scheduler.close()
         await asyncio.gather(self._coordinator.job_log.save(), return_exceptions=True)
-        log.info("stopped")
 
     async def _stop_servers(self) -> None:
         while self._servers:
@@ -173,4 +206,3 @@ class Daemon:
         expiries = {"root": root_expiry, "coordinator": self._certificate.expires, "agent": first_expiry}
         for holder, expiry in expiries.items():
             metrics.EXPIRY.labels(holder).set(expiry or float("inf"))
-        metrics.DISK_FREE.set(shutil.disk_usage(coordinator.state_dir).free)

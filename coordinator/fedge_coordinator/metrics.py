@@ -36,6 +36,9 @@ JOB_METRIC = Gauge("fedge_job_metric", "The latest pooled value of each metric."
 EXPIRY = Gauge("fedge_certificate_expiry_timestamp_seconds", "The first expiry among each kind of holder.", ["holder"])
 DISK_FREE = Gauge("fedge_disk_free_bytes", "Room on the state folder's disk.")
 STORAGE_PAUSED = Gauge("fedge_jobs_paused_by_storage", "Jobs that wait for the disk or the database.")
+LEADER = Gauge("fedge_leader", "Whether this coordinator leads.")
+READY = Gauge("fedge_ready", "Whether it leads, or stands by and could.")
+TURNS = Counter("fedge_leader_turns", "Times that it took the lead.")
 
 for _metric, _values in (
     (PHASE_SECONDS, ("describe", "initialise", "train", "reduce", "evaluate", "commit")),

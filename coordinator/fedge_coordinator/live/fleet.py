@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # After a restart: an agent's keepalive finds the old connection dead within 10 s, and it redials within 5.
 RETURN_SECONDS = 15.0
+# After a takeover in mid-job: pulses have already told the agents that the old leader is gone.
+FOLLOW_SECONDS = 6.0
 _MAX_UNSENT_MESSAGES = 1000
 _MAX_CLOCK_STEP = 2.0
 
@@ -47,10 +49,10 @@ class Session:
 
 
 class Fleet:
-    def __init__(self, members: MemberStore) -> None:
+    def __init__(self, members: MemberStore, return_seconds: float = RETURN_SECONDS) -> None:
         self.sessions: dict[str, Session] = {}
         self.exchanges: list[Exchange] = []
-        self._members = members
+        self._members, self._return_seconds = members, return_seconds
         self._unsaved: dict[str, dict[str, Any]] = {}
         self._saving = asyncio.Lock()
         self._clock = self._clock_read_at = time.monotonic()
@@ -122,7 +124,7 @@ class Fleet:
             exchange.feed(Revoked(agent))
 
     def settle(self) -> None:
-        if self.now() > self._last_return + RETURN_SECONDS:
+        if self.now() > self._last_return + self._return_seconds:
             for member in self.expected.values():
                 self._unsaved[member.id] = _presence(member.id, False, member.last_seen, member.about)
             self.expected.clear()

@@ -86,6 +86,9 @@ class JobRunner:
         await self._with.fleet.settled.wait()
         while True:
             try:
+                if self._trouble:
+                    # Or the agents would deliver the round over and over, for as long as the bucket is away.
+                    await in_thread(self._with.store.check)
                 state, reason = await self._play_to_the_end()
                 await in_thread(self._with.store.set_state, self.stored.id, state, reason)
                 return f"{state}: {reason}"

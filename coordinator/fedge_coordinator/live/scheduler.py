@@ -29,6 +29,7 @@ class Scheduler:
         self._with = facilities
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._one_order = asyncio.Lock()
+        self._is_closed = False
 
     async def start(self) -> None:
         """Unfinished jobs go on."""
@@ -82,6 +83,7 @@ class Scheduler:
         await (asyncio.wait([task], timeout=seconds) if task else asyncio.sleep(seconds))
 
     async def close(self) -> None:
+        self._is_closed = True
         for job_id in list(self._tasks):
             await self._halt(job_id)
 
@@ -90,7 +92,8 @@ class Scheduler:
         if stored.state not in ("running", "paused"):
             return self._release(stored.id)
         self.unfinished.add(stored.id)
-        if stored.state == "running":
+        # An order may outlast the turn of a leader.
+        if stored.state == "running" and not self._is_closed:
             self.runners[stored.id] = runner = JobRunner(stored, self._with)
             self._tasks[stored.id] = asyncio.create_task(self._run(runner))
         return None

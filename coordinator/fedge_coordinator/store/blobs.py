@@ -19,7 +19,7 @@ from sqlalchemy import Connection, delete, insert, select
 
 from fedge.blob import INLINE_BYTES, Blob
 from fedge.files import make_folder, sync, write_durably
-from fedge_coordinator.store.database import Database
+from fedge_coordinator.store.database import Database, Missing
 from fedge_coordinator.store.tables import blobs
 
 FOLDER_NAME = "blobs"
@@ -46,19 +46,23 @@ class BlobStore:
     def save(self, owner: str, version: int, named: Mapping[str, Blob]) -> Saved:
         """A blob's file must be in the state folder, since it is linked and not copied."""
         saved = Saved({}, [])
-        for name, blob in named.items():
-            data = blob.read() if blob.size <= INLINE_BYTES else None
-            file = self.keep(blob, plain_name(owner, version, name)) if data is None else None
-            saved.blobs[name] = replace(blob, source=self.folder / file if file else data or b"")
-            key = {"owner": owner, "version": version, "name": name}
-            saved.rows.append({**key, "digest": blob.digest, "size": blob.size, "data": data, "file": file})
+        try:
+            for name, blob in named.items():
+                data = blob.read() if blob.size <= INLINE_BYTES else None
+                file = self.keep(blob, plain_name(owner, version, name)) if data is None else None
+                saved.blobs[name] = replace(blob, source=self.folder / file if file else data or b"")
+                key = {"owner": owner, "version": version, "name": name}
+                saved.rows.append({**key, "digest": blob.digest, "size": blob.size, "data": data, "file": file})
+        except OSError:
+            self.discard(row["file"] for row in saved.rows)
+            raise
         return saved
 
     def get(self, owner: str, version: int, only: Collection[str] | None = None) -> dict[str, Blob]:
         """Each is in memory or in a file on this machine. That may take a download, so name those that are needed."""
         chosen = select(blobs).where(blobs.c.owner == owner, blobs.c.version == version)
         return {
-            row.name: Blob(row.digest, row.size, self.fetch(row.file, row.digest) if row.file else row.data)
+            row.name: Blob(row.digest, row.size, self.fetch(row) if row.file else row.data)
             for row in self.database.rows(chosen if only is None else chosen.where(blobs.c.name.in_(only)))
         }
 
@@ -69,11 +73,11 @@ class BlobStore:
 
     def discard(self, files: Iterable[str | None]) -> None:
         for file in filter(None, files):
-            (self.folder / file).unlink(missing_ok=True)
+            self.path(file).unlink(missing_ok=True)
 
     def files(self) -> list[Any]:
-        """The owner, version, name, digest and file of every blob that has a file."""
-        columns = (blobs.c[name] for name in ("owner", "version", "name", "digest", "file"))
+        """The owner, version, name, digest, size and file of every blob that has a file."""
+        columns = (blobs.c[name] for name in ("owner", "version", "name", "digest", "size", "file"))
         return self.database.rows(select(*columns).where(blobs.c.file.is_not(None)))
 
     def remove_orphans(self) -> None:
@@ -83,7 +87,7 @@ class BlobStore:
 
     def keep(self, blob: Blob, file: str) -> str:
         """Make a blob durable, and return the name under which that was done."""
-        path = self.folder / file
+        path = self.path(file)
         make_folder(path.parent)
         if isinstance(blob.source, bytes):
             write_durably(path, blob.source)
@@ -95,7 +99,24 @@ class BlobStore:
         sync(path.parent)
         return file
 
-    def fetch(self, file: str, digest: str) -> Path:
+    def fetch(self, row: Any) -> Path:
+        return self.path(row.file)
+
+    def copy_out(self, row: Any, target: Path) -> None:
+        """Give one of `files` another name in the state folder, which nothing collects."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(self.path(row.file), target)
+        except FileNotFoundError:
+            raise Missing(f"{self.path(row.file)} is missing") from None
+
+    def check(self) -> None:
+        """Raise an Outage if files could not be kept just now, as far as that can be told without trying."""
+
+    def path(self, file: str) -> Path:
+        # Whoever can write to the database must not reach the keys that lie beside this folder.
+        if file.startswith("/") or ".." in file.split("/"):
+            raise Missing(f"the database names a file outside {self.folder}; restore a backup")
         return self.folder / file
 
 

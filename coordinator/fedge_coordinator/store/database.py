@@ -8,6 +8,8 @@ from typing import Any
 
 from alembic import command
 from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from sqlalchemy import Connection, Executable, insert
 from sqlalchemy.exc import DBAPIError
@@ -22,6 +24,10 @@ class Outage(OSError):
 
 class NotLeading(Outage):
     """Another coordinator may have taken over."""
+
+
+class Missing(Outage):
+    """A blob's file is gone, or damaged."""
 
 
 class Database(ABC):
@@ -45,9 +51,13 @@ class Database(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def _is_current(self) -> bool:
+        with self.transaction() as connection:
+            version = MigrationContext.configure(connection).get_current_revision()
+        return version == ScriptDirectory.from_config(_migrations()).get_current_head()
+
     def _migrate(self, name: object) -> None:
-        config = Config()
-        config.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
+        config = _migrations()
         try:
             with self.transaction() as connection:
                 config.attributes["connection"] = connection
@@ -76,3 +86,9 @@ def storage_trouble(error: BaseException) -> str | None:
         return None
     is_full = "full" in cause or "space" in cause or "quota" in cause
     return "the coordinator's disk is full" if is_full else f"the coordinator's storage is failing ({cause})"
+
+
+def _migrations() -> Config:
+    config = Config()
+    config.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
+    return config

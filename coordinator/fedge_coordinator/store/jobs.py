@@ -146,6 +146,9 @@ class JobStore:
     def logs(self, job_id: str, after: int) -> list[Any]:
         return self._database.rows(select(logs).where(logs.c.job == job_id, logs.c.id > after).order_by(logs.c.id))
 
+    def check(self) -> None:
+        self._blobs.check()
+
     def _newest(self, job_id: str) -> Any:
         newest = select(rounds).where(rounds.c.job == job_id).order_by(rounds.c.round.desc()).limit(1)
         return next(iter(self._database.rows(newest)), None)

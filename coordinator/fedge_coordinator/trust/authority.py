@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedge.blob import Blob
+from fedge.errors import BadInput
 from fedge.files import write_durably
 from fedge.link import keys
 from fedge.link.identity import BACKDATE_SECONDS
@@ -44,7 +45,10 @@ class Authority:
 
     @classmethod
     def load(cls, state_dir: Path) -> "Authority":
-        return cls(**tomllib.loads((state_dir / FILE_NAME).read_text()))
+        try:
+            return cls(**tomllib.loads((state_dir / FILE_NAME).read_text()))
+        except (ValueError, TypeError):
+            raise BadInput(f"{state_dir / FILE_NAME} is damaged; restore a backup") from None
 
     def save(self, state_dir: Path) -> None:
         write_durably(state_dir / FILE_NAME, tomli_w.dumps(asdict(self), multiline_strings=True).encode())

@@ -35,7 +35,7 @@ class ServerCertificate:
         self._issued = time.time()
         self.expires = self._issued + config.certificate_lifetime
         key = keys.new_key()
-        chain = authority.certify_server(config.hosts, keys.load_key(key).public_key(), config.certificate_lifetime)
+        chain = authority.certify_server(config.names, keys.load_key(key).public_key(), config.certificate_lifetime)
         self._configuration = grpc.ssl_server_certificate_configuration(
             [(key.encode(), chain.encode())], authority.roots.encode()
         )

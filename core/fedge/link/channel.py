@@ -61,5 +61,11 @@ def client_options(address: str, proxy: str | None = None) -> Options:
     return [*_CLIENT_OPTIONS, ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0)]
 
 
+def watchful_options(address: str) -> Options:
+    """For a stream of small messages, which is cheap to open again: it gives up on a frozen coordinator in 10 s."""
+    sooner = {"grpc.keepalive_time_ms": 6000, "grpc.keepalive_timeout_ms": 4000, "grpc.http2.ping_timeout_ms": 4000}
+    return list((dict(client_options(address)) | sooner).items())
+
+
 def credentials(identity: Identity) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(identity.roots.encode(), identity.key.encode(), identity.certificate.encode())

@@ -5,12 +5,14 @@ import http.client
 import socket
 import ssl
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from urllib.parse import unquote, urlsplit
 
 from fedge.link.address import split_address
 from fedge.link.channel import proxy_for
-from fedge.text import timestamp
+from fedge.text import listing, timestamp
 
 _TIMEOUT_SECONDS = 5
 # OpenSSL's verification results.
@@ -34,6 +36,18 @@ def diagnose(address: str, roots: str, proxy: str | None = None) -> str | None:
         route = f" through the proxy {urlsplit(proxy).hostname}" if proxy else ""
         return f"cannot reach the coordinator at {address}{route}: {error}. Check the network and any firewall"
     return None
+
+
+def diagnose_all(addresses: Sequence[str], roots: str, proxy: str | None = None) -> str | None:
+    """None if any of them is well. Standbys refuse connections, so a fault of TLS says more than a refusal."""
+    with ThreadPoolExecutor(len(addresses)) as pool:
+        problems = list(pool.map(lambda address: diagnose(address, roots, proxy), addresses))
+    if None in problems:
+        return None
+    worst = min(filter(None, problems), key=is_unreachable)
+    if is_unreachable(worst) and len(addresses) > 1:
+        return f"{worst}{'' if worst.endswith('?') else '.'} There is no answer at {listing(addresses[1:])} either"
+    return worst
 
 
 def is_unreachable(problem: str) -> bool:

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -12,7 +13,8 @@ from fedge.files import write_durably
 from fedge.link import keys
 from fedge.link.address import enrolment_address
 from fedge.link.channel import client_options, credentials
-from fedge.link.diagnose import diagnose
+from fedge.link.diagnose import diagnose_all
+from fedge.link.finding import find_coordinator, handover_seconds
 from fedge.link.identity import Identity
 from fedge.link.token import decode_token
 from fedge.v1.enrolment_pb2 import Certificate, JoinRequest, RenewRequest
@@ -61,14 +63,16 @@ def _call(
     proxy: str | None,
 ) -> Certificate:
     # A valid certificate renews on the main port, so the enrolment port may be closed between enrolments.
-    routes = [(address, credentials(identity)) for address in addresses if identity]
-    routes += [(enrolment_address(address), grpc.ssl_channel_credentials(roots.encode())) for address in addresses]
-    for address, route_credentials in routes:
-        with grpc.secure_channel(address, route_credentials, client_options(address, proxy)) as channel:
-            if reply := _ask(EnrolmentServiceStub(channel), request):
-                return reply
-    faults = (diagnose(enrolment_address(address), roots, proxy) for address in addresses)
-    raise FedgeError(next(filter(None, faults), "the coordinator did not answer; run this again"))
+    enrolment = list(map(enrolment_address, addresses))
+    routes = [(addresses, credentials(identity), 0.0)] if identity else []
+    routes += [(enrolment, grpc.ssl_channel_credentials(roots.encode()), handover_seconds(addresses))]
+    options = partial(client_options, proxy=proxy)
+    for choices, route_credentials, at_least in routes:
+        if found := find_coordinator(choices, route_credentials, options, seconds=_CALL_SECONDS, at_least=at_least):
+            with found.channel as channel:
+                if reply := _ask(EnrolmentServiceStub(channel), request):
+                    return reply
+    raise FedgeError(diagnose_all(enrolment, roots, proxy) or "the coordinator did not answer; run this again")
 
 
 def _ask(stub: EnrolmentServiceStub, request: JoinRequest | RenewRequest) -> Certificate | None:

@@ -4,7 +4,7 @@ The file repeats what its certificate says, so that the agent's daemon need not 
 """
 
 import tomllib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import tomli_w
@@ -52,6 +52,10 @@ class Identity:
         except (ValueError, KeyError, TypeError):
             raise BadInput(f"{path} is not a fedge identity, or is damaged; enrol again with a new token") from None
         raise BadInput(f"{path} was written by a newer fedge; upgrade this one")
+
+    def following(self, cluster: list[str], reached_at: str) -> "Identity":
+        """With a cluster's addresses, unless it is reached by a way that it does not know, such as a tunnel."""
+        return replace(self, addresses=cluster) if reached_at in cluster and cluster != self.addresses else self
 
     def save(self, path: Path) -> None:
         write_durably(path, tomli_w.dumps({"format": _FORMAT, **asdict(self)}, multiline_strings=True).encode())

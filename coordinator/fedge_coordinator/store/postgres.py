@@ -1,0 +1,249 @@
+"""A shared database, and the lead among the coordinators that share it.
+
+A process has one session, for everything. The leader's holds an advisory lock, which PostgreSQL frees only when that
+session has ended and its last transaction is settled. So a deposed leader has nothing to write through, and the next
+one starts from what is really there, whichever acknowledgements were lost. A session is never opened again.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.string import StrDumperUnknown
+from sqlalchemy import Connection, Executable, StaticPool, create_engine, text
+from sqlalchemy.exc import DBAPIError, OperationalError
+
+from fedge.errors import BadInput, FedgeError
+from fedge_coordinator.store.copying import replace_rows
+from fedge_coordinator.store.database import Database, NotLeading, Outage
+from fedge_coordinator.store.sqlite import Sqlite
+
+# A leader that has not spoken to the database for this long is deposed. One that gets no answer for as long resigns.
+LEASE_SECONDS = 5.0
+_BEAT_SECONDS = 0.5
+_BULK_SECONDS = 600.0
+# Advisory locks. The first number spells "fedg".
+_OURS = 0x66656467
+_LEAD, _WRITE, _BACKUP = (f"{_OURS}, {number}" for number in (1, 2, 3))
+
+_DEFAULTS = {"connect_timeout": "4", "application_name": "fedge-coordinator"}
+# A replica would grant the lock too.
+_REQUIRED = {"target_session_attrs": "read-write", "client_encoding": "utf8"}
+# Nobody but the leader may hold up the leader, or wait for a frozen one, for as long as a lease.
+_AS_GUEST = "SET lock_timeout = '3s'; SET idle_in_transaction_session_timeout = '3s'"
+_AS_LEADER = "SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0"
+_DURABLY = "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+# All times are the server's. A session that is busy with a long statement is not silent.
+_LEADER = f"""
+    SELECT pid, state_change IS NOT NULL AS is_visible, CASE
+        WHEN :depose AND wait_event_type = 'Client' AND now() - state_change > interval '{LEASE_SECONDS} seconds'
+        THEN pg_terminate_backend(pid) END AS is_deposed
+    FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND granted AND (classid, objid) = ({_LEAD}) AND datname = current_database()
+"""
+
+# It warns of errors that it also raises.
+logging.getLogger("psycopg").setLevel(logging.ERROR)
+
+
+class Postgres(Database):
+    def __init__(self, url: str, password: str = "") -> None:
+        options = _options(url, password)
+        self.name = f"the database {options.get('dbname', '')} at {options.get('host', 'localhost')}"
+        # Why the session ended, once it has.
+        self.lost = ""
+        self._in_use, self._sure_until, self._is_leading = threading.RLock(), 0.0, False
+        try:
+            self._link = _Link.connect(autocommit=True, **options)
+        except psycopg.Error as error:
+            raise Outage(f"cannot connect to {self.name}: {_cause(error)}") from None
+        self._link.adapters.register_dumper(str, _WithoutNul)
+        engine = create_engine(
+            "postgresql+psycopg://",
+            creator=lambda: self._link,
+            poolclass=StaticPool,
+            isolation_level="AUTOCOMMIT",
+            hide_parameters=True,
+            use_native_hstore=False,
+        )
+        with self._reporting():
+            self._connection = engine.connect()
+        self._run(f"{_AS_GUEST}; {_DURABLY}")
+        if (encoding := self._link.info.parameter_status("server_encoding")) != "UTF8":
+            raise FedgeError(f"{self.name} has the encoding {encoding}; make it with `createdb -T template0 -E UTF8`")
+
+    def transaction(self) -> AbstractContextManager[Connection]:
+        return self._block(f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({_WRITE})")
+
+    def rows(self, query: Executable) -> list[Any]:
+        with self._session() as connection:
+            return list(connection.execute(query))
+
+    def copy_to(self, path: Path) -> None:
+        """Until this session ends, the leader deletes nothing from the bucket, so the copy's files can be fetched."""
+        self._run(f"SELECT pg_advisory_lock_shared({_BACKUP})")
+        with (
+            closing(Sqlite(path)) as copy,
+            copy.transaction() as target,
+            self.in_bulk(),
+            self._block("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY") as source,
+        ):
+            replace_rows(source, target)
+
+    def check_leading(self) -> None:
+        if self.lost or _now() > self._sure_until:
+            raise NotLeading(self.lost or "this coordinator may no longer be the leader")
+
+    def close(self) -> None:
+        with self._in_use:
+            self.lost = self.lost or f"the session with {self.name} was closed"
+            self._link.close()
+
+    def upgrade(self) -> None:
+        """Bring the tables up to date, but never under another leader's feet."""
+        if self._is_current():
+            return
+        if not self._is_leading and self.rows(text(_LEADER).bindparams(depose=False)):
+            raise FedgeError("the leading coordinator runs another version of fedge; run this on its machine")
+        with self.in_bulk():
+            self._migrate(self.name)
+
+    def depose_if_silent(self) -> None:
+        """End the session of a leader that is frozen or cut off. It may be this process's own, from before."""
+        for leader in self.rows(text(_LEADER).bindparams(depose=True)):
+            if not leader.is_visible:
+                raise Outage(
+                    f"cannot watch the leader's session in {self.name}: all coordinators must be the same user there, "
+                    "and track_activities must be on"
+                )
+
+    def try_to_lead(self, is_alive: Callable[[], bool] = lambda: True) -> bool:
+        """From then on, a thread keeps the lead for as long as `is_alive` says so."""
+        if not self.rows(text(f"SELECT pg_try_advisory_lock({_LEAD})"))[0][0]:
+            return False
+        self._is_leading = True
+        self._run(_AS_LEADER)
+        threading.Thread(target=self._beat, args=(is_alive,), name="lease", daemon=True).start()
+        return True
+
+    def may_delete_files(self) -> bool:
+        """An answer proves that this session still leads. It is no while a backup is being made."""
+        return self._is_leading and self.rows(text(f"SELECT pg_try_advisory_xact_lock({_BACKUP})"))[0][0]
+
+    @contextmanager
+    def in_bulk(self) -> Iterator[None]:
+        """For statements that may take long."""
+        with self._in_use:
+            self._run(_AS_LEADER)
+            self._link.patience = _BULK_SECONDS
+            try:
+                yield
+            finally:
+                self._link.patience = LEASE_SECONDS
+                if not (self._is_leading or self.lost):
+                    self._run(_AS_GUEST)
+
+    def _beat(self, is_alive: Callable[[], bool]) -> None:
+        while not self.lost:
+            if is_alive():
+                with suppress(Outage):
+                    self._run("SELECT 1")
+            time.sleep(_BEAT_SECONDS)
+
+    def _run(self, statements: str) -> None:
+        with self._session() as connection:
+            connection.exec_driver_sql(statements)
+
+    @contextmanager
+    def _block(self, begin: str) -> Iterator[Connection]:
+        with self._session() as connection:
+            try:
+                connection.exec_driver_sql(begin)
+                yield connection
+                connection.exec_driver_sql("COMMIT")
+            except BaseException:
+                if not self._link.closed:
+                    connection.exec_driver_sql("ROLLBACK")
+                raise
+
+    @contextmanager
+    def _session(self) -> Iterator[Connection]:
+        with self._in_use:
+            if self.lost:
+                raise NotLeading(self.lost)
+            asked_at = _now()
+            with self._reporting():
+                yield self._connection
+            if self._is_leading:
+                self._sure_until = max(self._sure_until, asked_at + LEASE_SECONDS)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (DBAPIError, psycopg.Error) as error:
+            cause = _cause(getattr(error, "orig", error))
+            if self._link.closed:
+                cause = f"no answer for {self._link.patience:.0f} s" if self._link.went_silent else cause
+                self.lost = f"lost {self.name}: {cause}"
+                raise NotLeading(self.lost) from None
+            if isinstance(error, OperationalError):
+                raise Outage(f"{self.name} is failing: {cause}") from None
+            raise
+
+
+class _Link(psycopg.Connection[Any]):
+    """Gives up on a server that says nothing. TCP cannot tell, where a frozen server's kernel or a proxy answers."""
+
+    patience, went_silent = LEASE_SECONDS, False
+
+    def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
+        return super().wait(self._watching(gen), *arguments, **options)
+
+    def _watching(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """psycopg resumes `steps` with the socket's readiness, or with 0 after a tenth of a second of none."""
+        heard_at = time.monotonic()
+        try:
+            wanted = next(steps)
+            while True:
+                if ready := (yield wanted):
+                    heard_at = time.monotonic()
+                elif time.monotonic() - heard_at > self.patience:
+                    self.went_silent = True
+                    with suppress(OSError), socket.socket(fileno=os.dup(self.fileno())) as same:
+                        same.shutdown(socket.SHUT_RDWR)
+                wanted = steps.send(ready)
+        except StopIteration as end:
+            return end.value
+
+
+class _WithoutNul(StrDumperUnknown):
+    """PostgreSQL's text cannot hold NUL, and what a job prints or a caller types can."""
+
+    def dump(self, obj: str) -> Any:
+        return super().dump(obj.replace("\0", "\N{REPLACEMENT CHARACTER}"))
+
+
+def _options(url: str, password: str) -> dict[str, Any]:
+    try:
+        return {**_DEFAULTS, **({"password": password} if password else {}), **conninfo_to_dict(url), **_REQUIRED}
+    except (psycopg.Error, ValueError):
+        # Its own message may quote the password.
+        raise BadInput("the database's URL is not valid; check its options, and percent-encode the password") from None
+
+
+def _cause(error: BaseException) -> str:
+    return " ".join(str(error).partition("\n")[0].rpartition("failed: ")[2].split()).removeprefix("FATAL: ")
+
+
+def _now() -> float:
+    # This clock goes on while the machine is suspended.
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
