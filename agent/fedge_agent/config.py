@@ -28,6 +28,7 @@ _HINTS = """\
 # mains_only = true
 # max_temperature = 75
 # daily_bytes = "500MB"
+# models = ["cameras-*"]    # the promoted models that it takes; [] for none
 # share_logs = true         # job output and exception text may quote your data
 
 """
@@ -92,6 +93,8 @@ class Config(CodePolicy):
     mains_only: bool = False
     max_temperature: float | None = Field(None, ge=20, le=150)
     daily_bytes: ByteSize | None = None
+    # Patterns for the names of the promoted models that the device takes.
+    models: Annotated[list[str], OneOrMore] = ["*"]
 
     @model_validator(mode="after")
     def _remote_inputs_have_a_dataset(self) -> Self:

@@ -15,6 +15,8 @@ from fedge.link.identity import Identity
 from fedge.link.transfer import Arrival, Corrupt, Pacer, read_reply
 from fedge.v1 import fleet_pb2 as pb
 from fedge.v1.fleet_pb2_grpc import FleetServiceStub
+from fedge.v1.rollout_pb2 import Holdings, Lineup
+from fedge.v1.rollout_pb2_grpc import RolloutServiceStub
 
 _WELCOME_SECONDS = 30
 # How gRPC reports a call that has ended. CancelledError is its word for a channel closed on this side.
@@ -42,7 +44,7 @@ class Connection:
         # Completed, with the cause, as soon as any call finds the connection broken.
         self.lost: asyncio.Future[LinkLost] = asyncio.get_running_loop().create_future()
         self._channel = grpc.aio.secure_channel(address, credentials(identity), client_options(address, proxy))
-        self._stub = FleetServiceStub(self._channel)
+        self._stub, self._models = FleetServiceStub(self._channel), RolloutServiceStub(self._channel)
         self._stream = self._stub.Connect()
         self._outbox: asyncio.Queue[pb.AgentMessage] = asyncio.Queue()
         self._pacers = {"down": Pacer(), "up": Pacer()}
@@ -69,18 +71,17 @@ class Connection:
 
     async def download(self, assignment: str, blob: pb.Blob, path: Path, spare: Path, on_bytes: OnBytes) -> None:
         with await in_thread(Arrival, path, blob.digest, blob.size, spare) as arrival:
-
-            def want(offset: int, length: int) -> pb.Want:
-                return pb.Want(assignment=assignment, digest=blob.digest, offset=offset, length=length)
-
-            def take(chunk: pb.Chunk, length: int) -> None:
-                arrival.append(chunk.data)
-                on_bytes("down", length, arrival.offset / blob.size)
-
             if arrival.offset < blob.size:
-                async with self._transfer(self._stub.Download) as call:
-                    await self._pacers["down"].pump(call, arrival.offset, blob.size, want, take)
+                await self._pull(self._stub.Download, assignment, blob, arrival, blob.size, on_bytes)
             arrival.finish()
+
+    async def fetch_model(self, version: str, blob: pb.Blob, arrival: Arrival, stop: int, on_bytes: OnBytes) -> None:
+        await self._pull(self._models.Fetch, version, blob, arrival, stop, on_bytes)
+
+    async def sync_models(self, holdings: Holdings) -> Lineup:
+        async with self._transfer(lambda: self._models.Sync(holdings)) as call:
+            lineup: Lineup = await call
+            return lineup
 
     def can_ride(self, payload: Blob, assignment: pb.Assignment) -> bool:
         """In one message, a payload holds up heartbeats no longer than as much in chunks would."""
@@ -108,6 +109,19 @@ class Connection:
         for task in self._tasks:
             task.cancel()
         await self._channel.close()
+
+    async def _pull(
+        self, method: Callable[[], Any], whose: str, blob: pb.Blob, arrival: Arrival, stop: int, on_bytes: OnBytes
+    ) -> None:
+        def want(offset: int, length: int) -> pb.Want:
+            return pb.Want(assignment=whose, digest=blob.digest, offset=offset, length=length)
+
+        def take(chunk: pb.Chunk, length: int) -> None:
+            arrival.append(chunk.data)
+            on_bytes("down", length, arrival.offset / blob.size)
+
+        async with self._transfer(method) as call:
+            await self._pacers["down"].pump(call, arrival.offset, stop, want, take)
 
     async def _write(self) -> None:
         try:

@@ -18,8 +18,11 @@ from fedge.errors import FedgeError
 from fedge.text import timestamp
 from fedge.v1 import fleet_pb2 as pb
 from fedge_agent import config, metrics
+from fedge_agent.connection import Connection
 from fedge_agent.desk import Desk
 from fedge_agent.limits import Limits, hottest, is_on_battery
+from fedge_agent.models.device import Device
+from fedge_agent.models.keeper import Keeper
 from fedge_agent.status import serve_status
 from fedge_agent.uplink import Uplink
 from fedge_agent.workers import Workers
@@ -40,15 +43,10 @@ class Agent:
         self._state_dir, self._config_file, self._config = state_dir, config_file, config.load(config_file)
         self._limits = Limits(state_dir / "usage")
         self._limits.look(self._config, datetime.now())
-        self._uplink = Uplink(
-            state_dir,
-            config_file,
-            lambda: self._config,
-            self._standing,
-            lambda connection, message: self._desk.take(connection, message),
-        )
+        self._uplink = Uplink(state_dir, config_file, lambda: self._config, self._standing, self._take)
         self._workers = Workers(state_dir, self._uplink.identity.subject.name, self._take_output)
         self._desk: Desk = Desk(state_dir, lambda: self._config, self._limits, self._workers)
+        self._models = Keeper(Device(state_dir, lambda: self._config, self._limits, self._workers, self._desk.turn))
         self._lines_left, self._sat_out = _MAX_LINES, ""
         _measure_device(state_dir)
 
@@ -59,12 +57,19 @@ class Agent:
                 group.create_task(self._uplink.stay_connected())
                 group.create_task(self._uplink.keep_certificate_fresh())
                 group.create_task(self._do_chores())
+                group.create_task(self._models.run())
                 group.create_task(serve_status(self._state_dir, self._status))
                 group.create_task(report_to_systemd(self._doing))
         finally:
             await self._desk.close()
             self._limits.save(self._config)
             log.info("stopped")
+
+    def _take(self, connection: Connection, message: pb.CoordinatorMessage) -> None:
+        if message.HasField("models_changed"):
+            self._models.hear_of_change(connection)
+        else:
+            self._desk.take(connection, message)
 
     async def _do_chores(self) -> None:
         while True:
@@ -104,6 +109,7 @@ class Agent:
         if (after.coordinator, after.proxy) != (before.coordinator, before.proxy) or not self._uplink.connection:
             self._uplink.redial()
         self._apply_limits()
+        self._models.reconsider()
 
     def _standing(self) -> pb.Standing:
         settings = self._config
@@ -128,7 +134,7 @@ class Agent:
             for held in self._desk.held.values()
         ]
         notes = [self._uplink.problem, self._uplink.clock_fault, self._sat_out and f"sitting out: {self._sat_out}"]
-        return "; ".join(filter(None, [*work, *notes])) or "connected, and idle"
+        return "; ".join(filter(None, [*work, *self._models.doing(), *notes])) or "connected, and idle"
 
     def _status(self) -> dict[str, Any]:
         subject = self._uplink.identity.subject
@@ -138,6 +144,7 @@ class Agent:
             "connected": self._uplink.connection is not None,
             "doing": self._doing(),
             "sits_out": self._sat_out,
+            "models": self._models.status(),
             "sandboxed": self._config.confines,
             "certificate_expires": timestamp(subject.expires),
         }

@@ -36,7 +36,7 @@ class Desk:
         self.held: dict[str, Held] = {}
         self._state_dir, self._config, self._limits, self._workers = state_dir, config, limits, workers
         self._folders: dict[str, JobFolder] = {}
-        self._turn, self._courier = asyncio.Lock(), Courier(limits)
+        self.turn, self._courier = asyncio.Lock(), Courier(limits)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def take(self, connection: Connection, message: pb.CoordinatorMessage) -> None:
@@ -129,7 +129,7 @@ class Desk:
         folder = self._folders[assignment.job]
         if finished := folder.finished(assignment):
             return finished
-        async with self._turn:
+        async with self.turn:
             held.doing = "starting"
             if folder.may_have_saved(assignment) and (finished := await in_thread(folder.load_saved, assignment)):
                 return finished

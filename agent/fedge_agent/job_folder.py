@@ -76,14 +76,7 @@ class JobFolder:
         self._whole.intersection_update(digests)
 
     def unpack(self, packed: Blob) -> Code:
-        """The task and dataset are read from the bundle, so that the hash that an owner approves covers them."""
-        folder = self._root / "code"
-        shutil.rmtree(folder, ignore_errors=True)
-        bundle.unpack(packed, folder)
-        job = parse_toml((folder / "job.toml").read_bytes(), "job.toml")
-        if not all(isinstance(job.get(key), str | int) for key in ("name", "task", "dataset")):
-            raise BadInput("job.toml lacks a name, a task or a dataset")
-        self.code = Code(folder, packed.digest, str(job["name"]), str(job["task"]), str(job["dataset"]))
+        self.code = unpack_code(packed, self._root / "code")
         return self.code
 
     def finished(self, assignment: Assignment) -> Finished | None:
@@ -151,6 +144,16 @@ class JobFolder:
         write_durably(path, result.SerializeToString())
         for folder in (self._root, self._root.parent):
             sync(folder)
+
+
+def unpack_code(packed: Blob, folder: Path) -> Code:
+    """The task and dataset are read from the bundle, so that the hash that an owner approves covers them."""
+    shutil.rmtree(folder, ignore_errors=True)
+    bundle.unpack(packed, folder)
+    job = parse_toml((folder / "job.toml").read_bytes(), "job.toml")
+    if not all(isinstance(job.get(key), str | int) for key in ("name", "task", "dataset")):
+        raise BadInput("job.toml lacks a name, a task or a dataset")
+    return Code(folder, packed.digest, str(job["name"]), str(job["task"]), str(job["dataset"]))
 
 
 def _stem(assignment: Assignment) -> str:

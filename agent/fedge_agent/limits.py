@@ -40,7 +40,7 @@ class Limits:
         self._saved = self._spent
 
     def sits_out(self, config: Config) -> str:
-        return self.forbids or self.too_hot or self._over_budget(config, self._refused_bytes)
+        return self.forbids or self.too_hot or self.over_budget(config, self._refused_bytes)
 
     def look(self, config: Config, now: datetime) -> None:
         if now.date() != self._day:
@@ -55,9 +55,13 @@ class Limits:
 
     def refusal(self, config: Config, planned_bytes: int) -> str:
         """Why work that moves this much may not start. The device then sits out until it could."""
-        if reason := self._over_budget(config, planned_bytes):
+        if reason := self.over_budget(config, planned_bytes):
             self._refused_bytes = planned_bytes
         return reason
+
+    def left(self, config: Config) -> int | None:
+        """Of today's bytes; None if there is no budget."""
+        return None if config.daily_bytes is None else max(0, config.daily_bytes - self._spent)
 
     def spend(self, transferred: int) -> None:
         self._spent += transferred
@@ -71,7 +75,7 @@ class Limits:
                     file.write(f"{self._day} {self._spent:020}\n")
                 self._saved = self._spent
 
-    def _over_budget(self, config: Config, planned_bytes: int) -> str:
+    def over_budget(self, config: Config, planned_bytes: int) -> str:
         if config.daily_bytes is None or self._spent + planned_bytes <= config.daily_bytes:
             return ""
         return f"its daily byte budget of {text.size(config.daily_bytes)} has too little left"

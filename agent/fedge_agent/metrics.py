@@ -16,7 +16,11 @@ DISK_FREE = Gauge("fedge_agent_disk_free_bytes", "Room on the state folder's dis
 MEMORY_AVAILABLE = Gauge("fedge_agent_memory_available_bytes", "Memory available on the device.")
 TEMPERATURE = Gauge("fedge_agent_temperature_celsius", "The hottest sensor; NaN if there is none.")
 ON_BATTERY = Gauge("fedge_agent_on_battery", "1 while the device runs on its battery.")
+MODEL_VERSION = Gauge("fedge_agent_model_version", "The version that is current here; 0 for none.", ["model"])
+MODEL_TRIALS = Counter("fedge_agent_model_trials", "Checks of promoted models, by outcome.", ["outcome"])
 
+for _outcome in ("passed", "waiting", "failed"):
+    MODEL_TRIALS.labels(_outcome)
 for _outcome in ("done", "job", "system", "unfit"):
     WORK.labels(_outcome)
 for _direction in ("up", "down"):

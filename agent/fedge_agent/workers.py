@@ -4,7 +4,7 @@ import json
 import secrets
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,7 +33,10 @@ class Workers:
         shutil.rmtree(state_dir / "scratch", ignore_errors=True)
         metrics.WORKERS.set_function(lambda: len(self._warm))
 
-    def get(self, job_id: str, code: Code, config: Config) -> Worker:
+    def get(
+        self, job_id: str, code: Code, config: Config, runner: str | None = None, readable: Sequence[Path] = ()
+    ) -> Worker:
+        """The trial of a model has a `runner` of its own, which must read the model's folders."""
         warm, remote = self._warm.get(job_id), config.remote.get(code.dataset, {})
         sockets = list(map(_inode, remote.values()))
         if not warm or not warm.worker.is_alive or warm.config is not config or warm.sockets != sockets:
@@ -41,7 +44,7 @@ class Workers:
             # A memory limit is for all job code on the device, so only one worker may hold it.
             while len(self._warm) >= (1 if config.memory else config.warm_workers):
                 self.end(next(iter(self._warm)))
-            setup = self._setup(code, config)
+            setup = replace(self._setup(code, config, readable), runner=runner)
             if remote:
                 Path(setup.scratch).mkdir(parents=True)
                 Path(setup.scratch, REMOTE_INPUTS).write_text(json.dumps(remote, default=str))
@@ -64,19 +67,19 @@ class Workers:
         if warm := self._warm.pop(job_id, None):
             warm.worker.close()
 
-    def _setup(self, code: Code, config: Config) -> Setup:
-        dataset = config.datasets[code.dataset]
-        others = [path for path in config.datasets.values() if path.resolve() != dataset.resolve()]
+    def _setup(self, code: Code, config: Config, readable: Sequence[Path]) -> Setup:
+        dataset = config.datasets.get(code.dataset)
+        others = [path for path in config.datasets.values() if not dataset or path.resolve() != dataset.resolve()]
         sockets = [path for path in config.remote.get(code.dataset, {}).values() if _inode(path)]
         return Setup(
             job_folder=str(code.folder),
             scratch=str(self._state_dir / "scratch" / secrets.token_hex(4)),
             agent=self._agent,
-            dataset=str(dataset),
+            dataset=str(dataset) if dataset else None,
             device=config.device,
             threads=config.threads,
             sandboxed=config.confines,
-            also_readable=list(map(str, (*config.sandbox_readable, *sockets))),
+            also_readable=list(map(str, (*config.sandbox_readable, *sockets, *readable))),
             hidden=list(map(str, (self._state_dir, *others))),
         )
 

@@ -42,8 +42,10 @@ class Client:
     def call(self, method: str, **fields: Any) -> Any:
         """The JSON reply of a unary call, whose request has these fields."""
         request = getattr(pb, pb.DESCRIPTOR.services_by_name["AdminService"].methods_by_name[method].input_type.name)
+        # A promotion exports the model first, which takes as long as the model is large.
+        timeout = None if method == "PromoteModel" else _CALL_SECONDS
         with self._connected() as stub:
-            return json.loads(getattr(stub, method)(request(**fields), timeout=_CALL_SECONDS).json)
+            return json.loads(getattr(stub, method)(request(**fields), timeout=timeout).json)
 
     def submit(self, bundle: Blob, weights: Path | None) -> dict[str, Any]:
         def pieces() -> Iterator[pb.SubmitPiece]:

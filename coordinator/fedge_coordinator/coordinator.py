@@ -8,9 +8,11 @@ from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.runner import Facilities
 from fedge_coordinator.live.scheduler import Scheduler
 from fedge_coordinator.live.workshop import Workshop
+from fedge_coordinator.rollout.rollouts import Rollouts
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.jobs import JobStore
 from fedge_coordinator.store.members import MemberStore
+from fedge_coordinator.store.registry import RegistryStore
 from fedge_coordinator.trust.registrar import Registrar
 
 
@@ -30,6 +32,7 @@ class Coordinator:
         self.registrar = Registrar(state_dir, self.members)
         were_pulsed = is_cluster and "running" in self.jobs.count_by_state()
         self.fleet = Fleet(self.members, FOLLOW_SECONDS if were_pulsed else RETURN_SECONDS)
+        self.rollouts = Rollouts(RegistryStore(blobs), self.members, self.fleet)
         self.job_log = JobLog(self.jobs)
         self.workshop = Workshop(state_dir, scratch, lambda: self.registrar.config, self.job_log)
         self.scheduler = Scheduler(Facilities(self.jobs, self.fleet, self.workshop, self.job_log, spool))

@@ -22,6 +22,7 @@ from fedge.text import count
 from fedge.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from fedge.v1.enrolment_pb2_grpc import add_EnrolmentServiceServicer_to_server
 from fedge.v1.fleet_pb2_grpc import add_FleetServiceServicer_to_server
+from fedge.v1.rollout_pb2_grpc import add_RolloutServiceServicer_to_server
 from fedge_coordinator import config, metrics
 from fedge_coordinator.cluster import credentials
 from fedge_coordinator.cluster.pulse import send_pulses
@@ -33,6 +34,7 @@ from fedge_coordinator.services.admin import AdminService
 from fedge_coordinator.services.enrolment import EnrolmentService
 from fedge_coordinator.services.fleet import FleetService
 from fedge_coordinator.services.health import HealthService
+from fedge_coordinator.services.rollout import RolloutService
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import storage_trouble
 from fedge_coordinator.store.members import AGENT
@@ -116,6 +118,7 @@ class Daemon:
         # gRPC shows a client's certificate only on a port that requires one, so enrolment needs a second port.
         open_to_all = grpc.aio.server(options=list((dict(SERVER_OPTIONS) | _ENROLMENT_OPTIONS).items()))
         add_FleetServiceServicer_to_server(fleet, main)
+        add_RolloutServiceServicer_to_server(RolloutService(self._coordinator), main)
         add_AdminServiceServicer_to_server(admin, main)
         serving = HealthService(self._coordinator)
         await serving.set("", health_pb2.HealthCheckResponse.SERVING)
@@ -147,6 +150,7 @@ class Daemon:
             try:
                 await fleet.save_presence()
                 await self._coordinator.job_log.save()
+                await self._coordinator.rollouts.tend()
                 if time.monotonic() > self._gauges_due:
                     self._close_expired_sessions()
                     await self._set_gauges()

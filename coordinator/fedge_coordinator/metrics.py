@@ -21,6 +21,7 @@ _REJECTIONS = {
 }
 JOB_STATES = ("waiting", "running", "paused", "completed", "failed", "aborted")
 AGENT_STATES = ("online", "sitting_out", "offline", "revoked")
+DEVICE_STATES = ("running", "updating", "waiting", "offline", "failed", "skipped")
 
 ROUNDS = Counter("fedge_rounds", "Rounds committed.")
 ROUND_SECONDS = Histogram("fedge_round_seconds", "Time from one commit to the next.", buckets=_SECONDS)
@@ -39,8 +40,13 @@ STORAGE_PAUSED = Gauge("fedge_jobs_paused_by_storage", "Jobs that wait for the d
 LEADER = Gauge("fedge_leader", "Whether this coordinator leads.")
 READY = Gauge("fedge_ready", "Whether it leads, or stands by and could.")
 TURNS = Counter("fedge_leader_turns", "Times that it took the lead.")
+ROLLOUTS = Counter("fedge_rollouts", "Promotions, canaries' decisions and rollbacks.", ["event"])
+MODEL_VERSION = Gauge("fedge_model_version", "The newest live version; 0 for none.", ["model"])
+MODEL_CANARY = Gauge("fedge_model_canary", "1 while canaries try a version.", ["model"])
+MODEL_DEVICES = Gauge("fedge_model_devices", "Devices, by how far they are with their version.", ["model", "state"])
 
 for _metric, _values in (
+    (ROLLOUTS, ("promoted", "canary_passed", "canary_failed", "rolled_back")),
     (PHASE_SECONDS, ("describe", "initialise", "train", "reduce", "evaluate", "commit")),
     (PAYLOAD_BYTES, ("up", "down")),
     (REJECTIONS, tuple(_REJECTIONS)),

@@ -74,6 +74,13 @@ class Task(ABC):
         """What goes into the ONNX file, such as the model with its preprocessing, or without its head."""
         return model
 
+    def evaluate_exported(self, exported: nn.Module, data: Any) -> dict[str, float]:
+        """Scores a promoted ONNX file on a device. `exported` can only be called, as `export_model`'s result is.
+
+        Define it if you define `export_model`, whose result `evaluate` may not suit. Until then, nothing is scored.
+        """
+        return self.evaluate(exported, data) if type(self).export_model is Task.export_model else {}
+
     def export_metadata(self) -> dict[str, str]:
         """Added to the ONNX file's metadata, such as the classes' names."""
         return {}

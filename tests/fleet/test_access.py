@@ -14,7 +14,7 @@ from fedge.errors import FedgeError
 from fedge.link import enrol, keys
 from fedge.link.identity import Identity
 from fedge.link.token import decode_token
-from fedge.v1 import admin_pb2, fleet_pb2
+from fedge.v1 import admin_pb2, fleet_pb2, rollout_pb2
 from fedge.v1 import fleet_pb2 as pb
 from fedge.v1.enrolment_pb2 import JoinRequest
 from fedge.v1.enrolment_pb2_grpc import EnrolmentServiceStub
@@ -22,10 +22,11 @@ from fedge_coordinator.trust.authority import Authority
 from support.commands import eventually
 from support.scripted import ScriptedAgent, open_channel, refusal, update
 
-VIEWER = {"ListJobs", "ShowJob", "WatchJob", "ReadLogs", "ListModels", "ListAgents"}
-OPERATOR = VIEWER | {"SubmitJob", "PauseJob", "ResumeJob", "AbortJob", "ExportModel"}
+VIEWER = {"ListJobs", "ShowJob", "WatchJob", "ReadLogs", "ListModels", "ShowModel", "ListAgents"}
+OPERATOR = VIEWER | {"SubmitJob", "PauseJob", "ResumeJob", "AbortJob", "ExportModel", "PromoteModel", "RollBackModel"}
 ADMIN = OPERATOR | {"ListPeople", "RevokeMember", "CreateToken", "ListTokens", "RevokeToken", "ReadAudit"}
-ALLOWED = {"agent": {"Connect", "Download", "Upload", "Ping"}, "viewer": VIEWER, "operator": OPERATOR, "admin": ADMIN}
+AGENT = {"Connect", "Download", "Upload", "Ping", "Sync", "Fetch"}
+ALLOWED = {"agent": AGENT, "viewer": VIEWER, "operator": OPERATOR, "admin": ADMIN}
 
 
 def new_token(fleet, role="agent", uses=1, ttl=60):
@@ -38,7 +39,7 @@ def member(fleet, name, role="agent", token=None):
 
 def status_of_every_call(channel):
     statuses = {}
-    for module in (admin_pb2, fleet_pb2):
+    for module in (admin_pb2, fleet_pb2, rollout_pb2):
         (service,) = module.DESCRIPTOR.services_by_name.values()
         for method in service.methods:
             empty = GetMessageClass(method.input_type)().SerializeToString()

@@ -40,7 +40,13 @@ class Workshop:
         return path
 
     async def run(
-        self, stored: StoredJob, request: Request, blobs: Mapping[str, Blob], result: Path, dataset: str | None = None
+        self,
+        stored: StoredJob,
+        request: Request,
+        blobs: Mapping[str, Blob],
+        result: Path,
+        dataset: str | None = None,
+        more_outputs: Mapping[str, Path] = {},
     ) -> Report:
         """`blobs` are the job's "bundle" and the worker's inputs."""
         self.check_allowed(stored.job().task, stored.hash)
@@ -50,7 +56,7 @@ class Workshop:
         while True:
             try:
                 async with self._slots:
-                    return await self._try(stored, request, blobs, result, readable)
+                    return await self._try(stored, request, blobs, {"result": result, **more_outputs}, readable)
             except WorkFailed as error:
                 tries_left -= 1
                 if str(error) == DISK_FULL:
@@ -60,7 +66,12 @@ class Workshop:
                     raise FedgeError(f"on the coordinator: {error.in_full}") from None
 
     async def _try(
-        self, stored: StoredJob, request: Request, blobs: Mapping[str, Blob], result: Path, readable: list[str]
+        self,
+        stored: StoredJob,
+        request: Request,
+        blobs: Mapping[str, Blob],
+        outputs: Mapping[str, Path],
+        readable: list[str],
     ) -> Report:
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as name:
             folder, policy = Path(name), self._policy()
@@ -77,6 +88,6 @@ class Workshop:
             )
             worker = Worker(setup, lambda line: self._job_log.add_output(stored.id, "coordinator", line))
             try:
-                return await worker.call(request, inputs, {"result": result}, stored.job().agents.stall)
+                return await worker.call(request, inputs, outputs, stored.job().agents.stall)
             finally:
                 worker.close()

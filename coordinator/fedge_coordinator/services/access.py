@@ -2,7 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import grpc
@@ -29,11 +31,23 @@ _CODES = {
 }
 # gRPC drops a status whose text is much longer.
 _MAX_DETAILS = 2000
+_MAX_CALLS_OF_AN_AGENT = 8
 
 
 class Service:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
+        self._calls: Counter[str] = Counter()
+
+    @contextmanager
+    def _counted(self, caller: Subject) -> Iterator[None]:
+        if self._calls[caller.id] >= _MAX_CALLS_OF_AN_AGENT:
+            raise FedgeError(f"{caller.name} already has {_MAX_CALLS_OF_AN_AGENT} calls open")
+        self._calls[caller.id] += 1
+        try:
+            yield
+        finally:
+            self._calls[caller.id] -= 1
 
 
 def allow(role: str) -> Callable[[Callable[..., Awaitable[Any]]], Callable[..., Awaitable[Any]]]:

@@ -17,8 +17,9 @@ from fedge.link.token import encode_token
 from fedge.v1 import admin_pb2 as pb
 from fedge.v1.fleet_pb2 import Chunk
 from fedge_coordinator.services import views
-from fedge_coordinator.services.access import Context, Service, allow, read
+from fedge_coordinator.services.access import Context, allow, read
 from fedge_coordinator.services.export import export_model, warm_start
+from fedge_coordinator.services.registry import RegistryCalls
 from fedge_coordinator.store.jobs import StoredJob
 from fedge_coordinator.store.members import AGENT, PEOPLE
 
@@ -28,7 +29,7 @@ _MAX_TOKEN_SECONDS = 366 * 86400
 _MAX_TOKEN_USES = 1_000_000
 
 
-class AdminService(Service):
+class AdminService(RegistryCalls):
     @allow("operator")
     async def SubmitJob(self, _: object, context: Context, caller: Subject) -> pb.Document:
         with tempfile.TemporaryDirectory(dir=self._coordinator.workshop.scratch) as folder:
@@ -81,10 +82,6 @@ class AdminService(Service):
     @allow("operator")
     async def AbortJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
         return await self._order("abort", request.job, caller)
-
-    @allow("viewer")
-    async def ListModels(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
-        return _document(await in_thread(views.models, self._coordinator))
 
     @allow("operator")
     async def ExportModel(self, request: pb.ExportRequest, context: Context, caller: Subject) -> None:

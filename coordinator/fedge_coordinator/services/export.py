@@ -28,10 +28,8 @@ async def export_model(
     stored = await in_thread(coordinator.jobs.find, id_or_name)
     if file_format not in (formats := _formats(stored)):
         raise BadInput(f"for this job the format is one of {', '.join(formats)}, not {file_format!r}")
-    record, blobs = await in_thread(_pin_round, coordinator.jobs, stored, which, folder)
-    about = {"job": stored.id, "name": stored.name, "round": record["round"], "metrics": record["metrics"]}
-    metadata = {f"fedge.{key}": json.dumps(v) if key == "metrics" else str(v) for key, v in about.items()}
-    metadata["fedge.version"] = __version__
+    record, blobs = await in_thread(pin_round, coordinator.jobs, stored, which, folder)
+    about, metadata = _about(stored, record), metadata_of(stored, record)
     about["format"] = file_format
     if file_format == "safetensors":
         return about, as_state_dict(blobs["model"], metadata)
@@ -40,12 +38,17 @@ async def export_model(
     return about | report.metrics, (await in_thread(Blob.from_file, path)).chunks()
 
 
+def metadata_of(stored: StoredJob, record: dict[str, Any]) -> dict[str, str]:
+    about = _about(stored, record) | {"metrics": json.dumps(record["metrics"]), "version": __version__}
+    return {f"fedge.{key}": str(value) for key, value in about.items()}
+
+
 def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
     """What `weights = "job:NAME"` brings: that job's default export, its history, and its server optimiser's state."""
     source = store.find(str(job.model.weights).removeprefix("job:"))
     is_same = json.loads(source.settings).get("method", {}).get("name", "fedavg") == job.method.name
     state = [STATE_PREFIX + name for name in job.method.inherited if is_same and not job.model.fresh]
-    record, blobs = _pin_round(store, source, "", folder, state)
+    record, blobs = pin_round(store, source, "", folder, state)
     rounds = store.records(source.id, 0, record["round"])
     history = store.earlier_rounds(source.id) + [
         {"job": source.id, "round": each["round"], "metrics": each["metrics"]} for each in rounds
@@ -57,6 +60,10 @@ def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
     }
 
 
+def _about(stored: StoredJob, record: dict[str, Any]) -> dict[str, Any]:
+    return {"job": stored.id, "name": stored.name, "round": record["round"], "metrics": record["metrics"]}
+
+
 def _formats(stored: StoredJob) -> tuple[str, ...]:
     """Its weights can be had even if its method is no longer installed."""
     with suppress(BadInput):
@@ -64,7 +71,7 @@ def _formats(stored: StoredJob) -> tuple[str, ...]:
     return Method.formats
 
 
-def _pin_round(
+def pin_round(
     store: JobStore, stored: StoredJob, which: str, folder: Path, state: Sequence[str] = ()
 ) -> tuple[dict[str, Any], dict[str, Blob]]:
     """A running job may collect the round at any moment, so its model and `state` are linked into `folder`."""

@@ -3,16 +3,14 @@
 import asyncio
 import re
 import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from grpc import StatusCode
 
 from fedge.blob import CHUNK_BYTES, Blob
 from fedge.daemon.threads import in_thread, stop
-from fedge.errors import BadInput, FedgeError
+from fedge.errors import BadInput
 from fedge.link.identity import Subject
 from fedge.link.transfer import Arrival, Corrupt
 from fedge.v1 import PROTOCOL
@@ -24,7 +22,6 @@ from fedge_coordinator.rounds.gather import Alive, Declined, Failed
 from fedge_coordinator.services.access import Context, Service, allow, read
 from fedge_coordinator.store.members import AGENT
 
-_MAX_CALLS_OF_AN_AGENT = 8
 _MAX_STANDING_BYTES = 8192
 _MAX_RESULT_FIELDS_BYTES = 8192
 _MAX_HELD = 256
@@ -37,7 +34,6 @@ class FleetService(Service):
         super().__init__(coordinator)
         self._fleet = coordinator.fleet
         self._write_turns = asyncio.Semaphore(_WRITES_AT_ONCE)
-        self._calls: Counter[str] = Counter()
         self._uploads: dict[tuple[str, str], asyncio.Task[Any]] = {}
 
     @allow(AGENT)
@@ -50,6 +46,7 @@ class FleetService(Service):
             session = Session(caller, first.hello.standing, first.hello.version)
             session.outbox.put_nowait(self._welcome())
             self._fleet.open(session)
+            self._coordinator.rollouts.greet(session.name)
             listening = asyncio.create_task(self._listen(session, context))
             try:
                 while not isinstance(message := await session.outbox.get(), str):
@@ -193,13 +190,3 @@ class FleetService(Service):
         runner = self._coordinator.scheduler.runners.get(log.job)
         if runner and runner.job.dataset in self._fleet.sessions[agent].standing.datasets:
             self._coordinator.job_log.add_output(log.job, agent, log.text)
-
-    @contextmanager
-    def _counted(self, caller: Subject) -> Iterator[None]:
-        if self._calls[caller.id] >= _MAX_CALLS_OF_AN_AGENT:
-            raise FedgeError(f"{caller.name} already has {_MAX_CALLS_OF_AN_AGENT} calls open")
-        self._calls[caller.id] += 1
-        try:
-            yield
-        finally:
-            self._calls[caller.id] -= 1

@@ -87,6 +87,25 @@ blobs = Table(
     Column("file", Text),
 )
 
+# Promoted models. `terms`, `contents` and `canaries` are JSON.
+versions = Table(
+    "versions",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("state", Text, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("promoted", Double, nullable=False),
+    Column("promoted_by", Text, nullable=False),
+    Column("terms", Text, nullable=False),
+    Column("contents", Text, nullable=False),
+    Column("canaries", Text, nullable=False),
+)
+
+# What each agent last reported of its models, as JSON.
+holdings = Table("holdings", metadata, Column("member", Text, primary_key=True), Column("models", Text, nullable=False))
+
 # In a cluster, one row: the authority's key and the common settings, encrypted. It is no part of a backup.
 shared = Table("shared", metadata, Column("sealed", LargeBinary, nullable=False))
 

@@ -14,6 +14,7 @@ _FOR_NETWORKS = {"model": {"private", "fresh"}, "agents": {"max_norm_ratio"}}
 
 class Trees(Parameters, Method):
     runner = "fedge.trees.runner:TreeRunner"
+    scorer = "fedge.trees.onnx_scoring:OnnxScorer"
     formats = (*Method.formats, "xgboost")
     # Histograms are always packed, and never rounded.
     coarsest_step = 0

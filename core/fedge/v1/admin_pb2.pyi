@@ -63,6 +63,34 @@ class ExportPiece(_message.Message):
     chunk: _fleet_pb2.Chunk
     def __init__(self, about: _Optional[_Union[Document, _Mapping]] = ..., chunk: _Optional[_Union[_fleet_pb2.Chunk, _Mapping]] = ...) -> None: ...
 
+class ModelRequest(_message.Message):
+    __slots__ = ("name", "brief")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BRIEF_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    brief: bool
+    def __init__(self, name: _Optional[str] = ..., brief: bool = ...) -> None: ...
+
+class PromoteRequest(_message.Message):
+    __slots__ = ("job", "round", "name", "terms")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    round: str
+    name: str
+    terms: str
+    def __init__(self, job: _Optional[str] = ..., round: _Optional[str] = ..., name: _Optional[str] = ..., terms: _Optional[str] = ...) -> None: ...
+
+class RollBackRequest(_message.Message):
+    __slots__ = ("name", "to")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    to: int
+    def __init__(self, name: _Optional[str] = ..., to: _Optional[int] = ...) -> None: ...
+
 class RevokeMemberRequest(_message.Message):
     __slots__ = ("name", "is_agent")
     NAME_FIELD_NUMBER: _ClassVar[int]

@@ -81,6 +81,21 @@ class AdminServiceStub(object):
                 request_serializer=fedge_dot_v1_dot_admin__pb2.Nothing.SerializeToString,
                 response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
                 _registered_method=True)
+        self.ShowModel = channel.unary_unary(
+                '/fedge.v1.AdminService/ShowModel',
+                request_serializer=fedge_dot_v1_dot_admin__pb2.ModelRequest.SerializeToString,
+                response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
+                _registered_method=True)
+        self.PromoteModel = channel.unary_unary(
+                '/fedge.v1.AdminService/PromoteModel',
+                request_serializer=fedge_dot_v1_dot_admin__pb2.PromoteRequest.SerializeToString,
+                response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
+                _registered_method=True)
+        self.RollBackModel = channel.unary_unary(
+                '/fedge.v1.AdminService/RollBackModel',
+                request_serializer=fedge_dot_v1_dot_admin__pb2.RollBackRequest.SerializeToString,
+                response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
+                _registered_method=True)
         self.ExportModel = channel.unary_stream(
                 '/fedge.v1.AdminService/ExportModel',
                 request_serializer=fedge_dot_v1_dot_admin__pb2.ExportRequest.SerializeToString,
@@ -191,6 +206,27 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ShowModel(self, request, context):
+        """Viewer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PromoteModel(self, request, context):
+        """Operator. It replies once the model is exported. A repeat makes no second version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollBackModel(self, request, context):
+        """Operator. With `to`, it is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ExportModel(self, request, context):
         """Operator. A Document that describes the file, then its bytes.
         """
@@ -293,6 +329,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
                     request_deserializer=fedge_dot_v1_dot_admin__pb2.Nothing.FromString,
+                    response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
+            ),
+            'ShowModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShowModel,
+                    request_deserializer=fedge_dot_v1_dot_admin__pb2.ModelRequest.FromString,
+                    response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
+            ),
+            'PromoteModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.PromoteModel,
+                    request_deserializer=fedge_dot_v1_dot_admin__pb2.PromoteRequest.FromString,
+                    response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
+            ),
+            'RollBackModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollBackModel,
+                    request_deserializer=fedge_dot_v1_dot_admin__pb2.RollBackRequest.FromString,
                     response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
             ),
             'ExportModel': grpc.unary_stream_rpc_method_handler(
@@ -580,6 +631,87 @@ class AdminService(object):
             target,
             '/fedge.v1.AdminService/ListModels',
             fedge_dot_v1_dot_admin__pb2.Nothing.SerializeToString,
+            fedge_dot_v1_dot_admin__pb2.Document.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShowModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedge.v1.AdminService/ShowModel',
+            fedge_dot_v1_dot_admin__pb2.ModelRequest.SerializeToString,
+            fedge_dot_v1_dot_admin__pb2.Document.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PromoteModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedge.v1.AdminService/PromoteModel',
+            fedge_dot_v1_dot_admin__pb2.PromoteRequest.SerializeToString,
+            fedge_dot_v1_dot_admin__pb2.Document.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollBackModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedge.v1.AdminService/RollBackModel',
+            fedge_dot_v1_dot_admin__pb2.RollBackRequest.SerializeToString,
             fedge_dot_v1_dot_admin__pb2.Document.FromString,
             options,
             channel_credentials,

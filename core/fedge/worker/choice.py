@@ -20,7 +20,7 @@ def choose_runner(setup: Setup, progress: Callable[[int, int], None]) -> Runner:
     # A probe has no job. One that cannot be read fails its first request, which has someone to tell.
     with suppress(Exception):
         name = read_job(setup).method.runner or name
-    runner: Runner = pkgutil.resolve_name(name)(setup, progress)
+    runner: Runner = pkgutil.resolve_name(setup.runner or name)(setup, progress)
     return runner
 
 

@@ -14,6 +14,7 @@ MAX_FILES = 16
 MAX_METRICS = 64
 MAX_METRIC_NAME = 64
 DISK_FULL = "the disk is full"
+NEEDS_PRIVATE = "the model's output depends on private tensors"
 # A JSON file in the scratch folder, which is the worker's home: the socket of each remote input, by name.
 REMOTE_INPUTS = "fedge-remote-inputs.json"
 
@@ -34,6 +35,8 @@ class Setup:
     hidden: list[str] = field(default_factory=list)
     # A simulation's worker serves many agents, and this `Split` says which part of the dataset each has.
     split: dict[str, Any] | None = None
+    # The module:Class that serves its requests, if not the job's own.
+    runner: str | None = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from fedge.serving.session import first_line, open_session
 from fedge.text import listing
 from fedge.training.examples import random_like
 from fedge.training.nested import call_model, map_tensors, tensors_in
+from fedge.worker.messages import NEEDS_PRIVATE
 
 _CHECKED_BATCHES = (1, 5)
 # Protobuf holds 2 GiB, and the graph needs some of it.
@@ -85,8 +86,8 @@ def _refuse_private_outputs(model: nn.Module, inputs: Any, private: Mapping[str,
         tensor.detach().copy_(torch.rand(tensor.shape) + 1)
     if private and not all(map(torch.equal, before, _outputs(model, inputs))):
         raise FedgeError(
-            f"the model's output depends on private tensors ({listing(private)}), which the coordinator never has; "
-            "export the shared ones with --format safetensors"
+            f"{NEEDS_PRIVATE} ({listing(private)}), which the coordinator never has; "
+            "`fedge model promote` has each device export its own, and --format safetensors gives the shared ones"
         )
 
 

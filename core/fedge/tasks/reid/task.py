@@ -64,10 +64,13 @@ class Reid(Task):
         return metrics | {COSINE_DISTANCE: min(max(distance, 0), 2)} | self._skipped["train"]
 
     def evaluate(self, model: nn.Module, data: Any) -> dict[str, float]:
+        return self.evaluate_exported(self.export_model(model), data)
+
+    def evaluate_exported(self, exported: nn.Module, data: Any) -> dict[str, float]:
         # A simulation may deal out the queries.
         gallery = (data.dataset if isinstance(data, Subset) else data).gallery  # type: ignore[union-attr]
-        features, labels = embed(self, self.export_model(model), data)
-        gallery_features, gallery_labels = embed(self, self.export_model(model), gallery.fastest())
+        features, labels = embed(self, exported, data)
+        gallery_features, gallery_labels = embed(self, exported, gallery.fastest())
         (ids, cameras), (gallery_ids, gallery_cameras) = labels.T, gallery_labels.T
         found = scores(features, ids, cameras, gallery_features, gallery_ids, gallery_cameras, self._params.convention)
         return found | self._skipped["test"]

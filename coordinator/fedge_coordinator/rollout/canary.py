@@ -1,0 +1,115 @@
+"""Who tries a version first, and whether it goes on. `decide` is a function of what the devices have reported."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from fedge.seeds import derive_seed
+from fedge.serving.tolerance import is_within
+from fedge.text import count, duration, listing
+from fedge_coordinator.rollout.versions import Device, Terms, Trial, Version
+
+# A prediction that takes no more than this much longer is not slower: clocks and caches vary by as much.
+_NOISE_SECONDS = 0.001
+# The search for canaries with test data ends once this many for each seat have turned out to have none.
+_UNSCORED_PER_SEAT = 3
+
+
+@dataclass(frozen=True)
+class Decision:
+    # The version's: "canary" while it is open.
+    state: str
+    reason: str
+    invite: Sequence[Device] = ()
+
+
+def decide(version: Version, devices: Sequence[Device], elapsed: float) -> Decision:
+    """`devices` are those that the version selects. A canary that cannot answer gives its seat to the next in line."""
+    terms, asked = version.terms, [device for device in devices if device.id in version.canaries]
+    if failed := [device for device in asked if device.trial(version).state == "failed"]:
+        return Decision("rolled_back", f"it failed on {_with_reasons(version, failed)}")
+    line, compares = _line(version, devices)
+    # Rounded first, since 0.07 * 100 is over 7.
+    seats = min(max(1, math.ceil(round(terms.canary * len(devices), 6))), len(line))
+    ready = [device for device in asked if device.trial(version).state == "ready"]
+    answered = [device for device in ready if not compares or _is_compared(device.trial(version))]
+    busy = [device for device in asked if device.is_online and device.trial(version).is_under_way]
+    has_given_up = len(ready) - len(answered) >= _UNSCORED_PER_SEAT * max(seats, 1)
+    unasked = [] if has_given_up else [device for device in line if device.id not in version.canaries]
+    invite = [device for device in unasked if device.is_online][: max(0, seats - len(answered) - len(busy))]
+    silent = [device for device in asked if device.trial(version).state not in ("ready", "skipped")]
+    # Some may be away for good, so half of the seats will do once nobody is left at work.
+    is_enough = 2 * len(answered) >= seats or not (silent or unasked)
+    is_late = elapsed > terms.deadline
+    if (answered and (is_late or len(answered) >= seats)) or (ready and is_enough and not busy and not invite):
+        return _judge(terms, [device.trial(version) for device in ready])
+    if asked and not (ready or silent or unasked):
+        return Decision("rolled_back", f"no device can try it: {_with_reasons(version, asked)}")
+    awaited = _with_reasons(version, [*busy, *invite] or [*silent, *unasked]) or "a device that it selects"
+    if is_late:
+        return Decision("rolled_back", f"no canary could judge it in {duration(terms.deadline)}; it awaited {awaited}")
+    return Decision("canary", f"{len(answered)} of {max(seats, 1)} canaries in; waiting for {awaited}", invite)
+
+
+def _line(version: Version, devices: Sequence[Device]) -> tuple[list[Device], bool]:
+    """Who may be a canary, in an order that all of a model's versions share, and whether they can compare scores."""
+    dataset = version.contents.dataset
+    able = [device for device in devices if dataset in device.datasets and device.holding.running]
+    compares = bool(version.terms.metric and able)
+
+    def place(device: Device) -> tuple[bool, int]:
+        return dataset not in device.datasets, derive_seed("canary", version.name, device.name)
+
+    return sorted(able if compares else devices, key=place), compares
+
+
+def _judge(terms: Terms, trials: Sequence[Trial]) -> Decision:
+    findings = [_judge_scores(terms, trials), _judge_speed(terms, trials)]
+    on = f"on {count(len(trials), 'device')}"
+    if faults := [words for is_good, words in findings if not is_good]:
+        return Decision("rolled_back", f"{on}, {', and '.join(faults)}")
+    return Decision("live", f"{on} it passed its checks; {'; '.join(filter(None, (words for _, words in findings)))}")
+
+
+def _judge_scores(terms: Terms, trials: Sequence[Trial]) -> tuple[bool, str]:
+    """Each test sample has the same weight, so a device with five of them cannot turn a model back by chance."""
+    if not (compared := list(filter(_is_compared, trials))):
+        if not terms.metric:
+            return True, "the job has no metric to compare"
+        is_scored = any(trial.score is not None for trial in trials)
+        return True, "there was no current model to compare with" if is_scored else "none could score it"
+    weights = [trial.samples for trial in compared]
+    score = fmean([trial.score or 0 for trial in compared], weights)
+    before = fmean([trial.current_score or 0 for trial in compared], weights)
+    words = f"{terms.metric} went from {before:.4g} to {score:.4g} over {count(sum(weights), 'sample')}"
+    if is_within(score, before, terms.lower_is_better, terms.tolerance):
+        return True, words
+    return False, f"{words}, which is beyond the tolerance of {terms.tolerance:g}"
+
+
+def _judge_speed(terms: Terms, trials: Sequence[Trial]) -> tuple[bool, str]:
+    """By the median device, so that one that was busy does not decide."""
+    times = [(trial.seconds, trial.current_seconds) for trial in trials if trial.seconds and trial.current_seconds]
+    if not times:
+        return True, ""
+    seconds, before = median(new for new, _ in times), median(old for _, old in times)
+    words = f"a prediction went from {before * 1000:.3g} ms to {seconds * 1000:.3g} ms"
+    slower = sum(new > terms.max_slowdown * old and new - old > _NOISE_SECONDS for new, old in times)
+    if 2 * slower <= len(times):
+        return True, words
+    return False, f"{words}, over {terms.max_slowdown:g} times as long"
+
+
+def _is_compared(trial: Trial) -> bool:
+    return trial.samples > 0 and trial.score is not None and trial.current_score is not None
+
+
+def _with_reasons(version: Version, devices: Sequence[Device]) -> str:
+    def about(device: Device) -> str:
+        trial = device.trial(version)
+        if not device.is_online and trial.state not in ("failed", "skipped"):
+            return f"{device.name} (offline)"
+        return f"{device.name} ({trial.state if trial.is_under_way else trial.reason})"
+
+    return listing(map(about, devices))

@@ -1,0 +1,85 @@
+"""Makes a version out of a job's round."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedge import settings
+from fedge.blob import Blob
+from fedge.daemon.threads import in_thread
+from fedge.errors import BadInput, FedgeError
+from fedge.job import Evaluate, Job
+from fedge.tasks import task_version
+from fedge.text import check_name, suggest
+from fedge.worker.messages import NEEDS_PRIVATE, Request
+from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.rollout.versions import Contents, Terms, Version
+from fedge_coordinator.services.export import metadata_of, pin_round
+from fedge_coordinator.store.jobs import StoredJob
+
+# What canaries and int8 go by where the job names no metric: the first of these that it reports.
+_USUAL_METRICS = ("accuracy", "loss")
+
+
+async def promote(
+    coordinator: Coordinator, job_name: str, which: str, name: str, asked: Mapping[str, Any], who: str, folder: Path
+) -> Version:
+    stored = await in_thread(coordinator.jobs.find, job_name)
+    job, name = stored.job(), check_name(name or stored.name)
+    if "onnx" not in job.method.formats:
+        raise BadInput(f"the method {job.method.name} makes no ONNX file, so its model cannot be promoted")
+    record, blobs = await in_thread(pin_round, coordinator.jobs, stored, which, folder)
+    records = await in_thread(coordinator.jobs.records, stored.id)
+    terms = _terms(job, asked, {metric for each in records for metric in each["metrics"]})
+    # Asked before the export too, which may take minutes.
+    if same := coordinator.rollouts.check_promotion(name, stored.id, record["round"], terms):
+        return same
+    metadata = metadata_of(stored, record)
+    files = await _files(coordinator, stored, Request("export", record["round"], {"metadata": metadata}), blobs, folder)
+    trained = {agent: each["round"] for each in records[: record["round"]] for agent in each["agents"]}
+    contents = Contents(
+        job=stored.id,
+        round=record["round"],
+        metrics=record["metrics"],
+        dataset=job.dataset,
+        files={key: (blob.digest, blob.size) for key, blob in files.items()},
+        task_version=task_version(job.task),
+        stall=job.agents.stall,
+        metadata=metadata if "weights" in files else {},
+        kept_rounds=trained if "weights" in files else {},
+    )
+    # Shielded, so that a caller who hangs up cannot come between the commit and the word to the devices.
+    return await asyncio.shield(coordinator.rollouts.promote(name, terms, contents, files, who))
+
+
+def _terms(job: Job, asked: Mapping[str, Any], reported: set[str]) -> Terms:
+    terms = settings.validate(Terms, {"select": job.agents.select, **asked}, "fedge model promote")
+    evaluated = {name for name in reported if not name.startswith("train_")}
+    if terms.metric and terms.metric not in evaluated:
+        raise BadInput(
+            f"--metric: the job's evaluation reports no {terms.metric!r}; {suggest(terms.metric, evaluated)}"
+        )
+    choices = [terms.metric, job.evaluate.metric, *(_USUAL_METRICS if terms.canary or terms.int8 else ())]
+    metric = next((name for name in choices if name and name in evaluated), "")
+    if terms.int8 and job.method.runner:
+        raise BadInput(f"--int8 is for networks, and this job's method is {job.method.name}")
+    if terms.int8 and not metric:
+        raise BadInput("--int8 needs a metric by which devices judge what it loses; give --metric, or test data")
+    rules = job.evaluate if metric == job.evaluate.metric else Evaluate(metric=metric)
+    return terms.model_copy(update={"metric": metric, "lower_is_better": rules.gain(0, over=1) > 0})
+
+
+async def _files(
+    coordinator: Coordinator, stored: StoredJob, request: Request, blobs: Mapping[str, Blob], folder: Path
+) -> dict[str, Blob]:
+    """The ONNX file with its reference outputs, or, if only a device can make those, the shared weights."""
+    common, made, reference = {key: blobs[key] for key in ("bundle", "schema")}, folder / "made", folder / "reference"
+    try:
+        await coordinator.workshop.run(stored, request, blobs, made, more_outputs={"reference": reference})
+    except FedgeError as error:
+        if NEEDS_PRIVATE not in str(error):
+            raise
+        return common | {"weights": blobs["model"]}
+    files = {"model": made, "reference": reference}
+    return common | {key: await in_thread(Blob.from_file, path) for key, path in files.items()}

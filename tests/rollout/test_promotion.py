@@ -1,0 +1,78 @@
+"""From `fedge model promote` to a prediction on a device, with real daemons."""
+
+import stat
+
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss
+
+import fedge
+from fedge.blob import Blob
+from support.commands import eventually
+from support.fleet import Fleet
+from support.rollouts import (
+    ROUNDS,
+    add_devices,
+    grow_trees,
+    held_out,
+    served_round,
+    show,
+    until_running,
+)
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    """The device a trains, and "screen" has no data at all."""
+    with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        fleet.start("coordinator")
+        add_devices(fleet, "a")
+        fleet.enrol("screen", {})
+        fleet.start("screen")
+        fleet.job = grow_trees(fleet)
+        fleet.wait_until_online("screen")
+        yield fleet
+
+
+def test_promotion_canary_and_rollback(fleet):
+    first = fleet.json("model", "promote", "trees", "--round", "8", "--wait")
+    assert first["progress"]["running"] == 2
+    predictor, (features, labels) = fedge.Predictor("trees", state_dir=fleet.folder / "a"), held_out("a")
+    devices, current = show(fleet, "trees")["devices"], fleet.folder / "screen/models/trees/current.onnx"
+    assert devices["a"]["score"] == pytest.approx(log_loss(labels, predictor.predict(features)), rel=1e-5)
+    assert devices["a"]["score"] == pytest.approx(fleet.job["rounds"][7]["metrics"]["loss"], rel=1e-5)
+    assert (devices["screen"]["score"], devices["screen"]["reason"]) == (None, "not scored: it lacks the dataset")
+    assert Blob.from_file(current).digest == first["versions"][0]["hash"]
+
+    worse = fleet.fedge("model", "promote", "trees", "--round", "1", "--canary", "10%", "--wait", status=1).stdout
+    losses = [f"{fleet.job['rounds'][index]['metrics']['loss']:.4g}" for index in (7, 0)]
+    assert f"version 2 was rolled back: on 1 device, loss went from {losses[0]} to {losses[1]} over 300" in worse
+    assert "previous.onnx" not in {path.name for path in (fleet.folder / "a/models/trees").iterdir()}
+
+    before = predictor.predict(features)
+    better = fleet.json("model", "promote", "trees", "--round", "last", "--canary", "10%", "--wait")
+    assert [version["state"] for version in better["versions"]] == ["superseded", "rolled_back", "live"]
+    assert log_loss(labels, predictor.predict(features)) < log_loss(labels, before)
+    assert served_round(fleet, "screen", "trees") == ROUNDS
+
+    # With nothing left to download, it must come from the device's own disk.
+    fleet.configure("a", daily_bytes=0)
+    assert "Version 1 of trees is live" in fleet.fedge("model", "rollback", "trees").stdout
+    until_running(fleet, "trees", 1, "a", "screen")
+    np.testing.assert_array_equal(predictor.predict(features), before)
+    fleet.configure("a", daily_bytes=None)
+    eventually(lambda: len(list(current.parent.glob("v*"))) == 1)
+    actions = [entry["action"] for entry in fleet.client.call("ReadAudit", limit=6)]
+    events = ["promote", "promote", "canary failed", "promote", "canary passed", "rollback"]
+    assert actions == [f"model {event}" for event in events]
+
+    shown, listed = fleet.fedge("model", "show", "trees").stdout, fleet.fedge("model", "list").stdout
+    assert all(first["versions"][0]["hash"][:12] in text for text in (shown, listed)) and "screen" in shown
+    shared = {path.name for path in (fleet.folder / "a").rglob("*") if not path.is_symlink() and _is_shared(path)}
+    assert {name.partition("-")[0] for name in shared} - {"agent.toml"} == {"models", "trees", "v1", "model.onnx"}
+
+
+def _is_shared(path):
+    return path.stat().st_mode & (stat.S_IROTH | stat.S_IXOTH) and all(
+        parent.stat().st_mode & stat.S_IXOTH for parent in path.parents if "models" in parent.parts
+    )
