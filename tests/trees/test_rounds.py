@@ -183,7 +183,17 @@ def test_sums_travel_exactly(values):
     assert sums.unpack(packed, len(values)).tolist() == values and len(packed) <= sums.most_bytes(len(values))
 
 
-@given(damaged(sums.pack(np.arange(50) ** 5)))
+@pytest.mark.parametrize("share", [0, 0.01, 0.7, 1])
+def test_long_and_sparse_sums_travel_exactly(share):
+    random = np.random.default_rng(0)
+    values = random.integers(-(2**40), 2**40, 200_001) >> np.arange(200_001) // 6000
+    values *= random.random(len(values)) < share
+    packed = sums.pack(values)
+    assert np.array_equal(sums.unpack(packed, len(values)), values)
+    assert len(packed) < 6 * np.count_nonzero(values) + len(values) / 8
+
+
+@given(damaged(sums.pack(np.arange(50) ** 5 * (np.arange(50) % 2))))
 def test_damaged_sums_are_refused_or_have_the_right_size(data):
     try:
         assert sums.unpack(data, 50).shape == (50,)

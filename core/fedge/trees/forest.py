@@ -7,7 +7,7 @@ grows, and a forest only ever grows at its end.
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -32,8 +32,12 @@ class Heading:
 
     @classmethod
     def of(cls, schema: Schema, objective: Objective) -> Self:
-        fields = schema.features
-        return cls(objective, [f.name for f in fields], [f.categories for f in fields], schema.label.categories)
+        features = schema.features
+        return cls(objective, [f.name for f in features], [f.categories for f in features], schema.label.categories)
+
+    @cached_property
+    def text(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
 
     @cached_property
     def is_categorical(self) -> Array:
@@ -70,8 +74,7 @@ class Forest:
     @classmethod
     def read(cls, data: bytes) -> Self:
         tensors = safetensors.numpy.load(data)
-        fields = json.loads(tensors["heading"].tobytes())
-        heading = Heading(**fields | {"objective": Objective(**fields["objective"])})
+        heading = _read_heading(tensors["heading"].tobytes())
         nodes = np.zeros(len(tensors["nodes.round"]), heading.node)
         for name in heading.node.names or ():
             nodes[name] = tensors[f"nodes.{name}"]
@@ -81,7 +84,7 @@ class Forest:
         """A safetensors file in the form of every fedge model."""
         tensors = {f"nodes.{name}": self.nodes[name] for name in self.heading.node.names or ()}
         tensors["first_margins"] = self.first_margins
-        tensors["heading"] = np.frombuffer(json.dumps(asdict(self.heading)).encode(), np.uint8)
+        tensors["heading"] = np.frombuffer(self.heading.text, np.uint8)
         layout = Layout(TensorSpec(name, _DTYPE_NAMES[each.dtype], each.shape) for name, each in tensors.items())
         yield layout.header
         yield from (tensors[spec.name].tobytes() for spec in layout.tensors)
@@ -110,6 +113,13 @@ class Forest:
         gains = np.bincount(self.nodes["column"], self.nodes["gain"])
         ranked = np.argsort(-gains, kind="stable")[:most]
         return {self.heading.columns[at]: round(float(gains[at] / gains.sum()), 4) for at in ranked if gains[at]}
+
+
+@lru_cache(maxsize=4)
+def _read_heading(text: bytes) -> Heading:
+    """Every round of a job has the same, and it may list thousands of categories."""
+    fields = json.loads(text)
+    return Heading(**fields | {"objective": Objective(**fields["objective"])})
 
 
 def by_round(nodes: Array) -> list[Array]:

@@ -25,16 +25,12 @@ class Splits:
     # (2, nodes): the sums of the rows that go left.
     left: Array
 
-    def __getitem__(self, some: slice) -> "Splits":
-        return Splits(self.nodes[some], self.scores[some], self.left[:, some])
-
-    def offer(self, scores: Array, left: Array, **fields: Array) -> None:
+    def offer(self, scores: Array, left: Array, **fields: Array | float) -> None:
         """Each node takes its offer if that is better, or as good and on an earlier column."""
         taken = (scores > self.scores) | ((scores == self.scores) & (fields["column"] < self.nodes["column"]))
         self.scores[taken], self.left[:, taken] = scores[taken], left[:, taken]
-        self.nodes[taken] = np.zeros((), self.nodes.dtype)
-        for name, values in fields.items():
-            self.nodes[name][taken] = values[taken]
+        for name, values in {"value": 0, "right_set": 0, **fields}.items():
+            self.nodes[name][taken] = values[taken] if isinstance(values, np.ndarray) else values
 
 
 class Splitter:
@@ -46,9 +42,10 @@ class Splitter:
         self._lambda = max(params.lambda_ / self._hessian_unit, 1e-30)
         self._least_hessian = max(params.min_child_weight / self._hessian_unit, 1)
         self._is_numeric = ~heading.is_categorical
-        # With missing cells on the left, each column's bins are tried from the last.
-        backwards = (bins.first_slots + bins.missing_slots)[bins.column_of] - np.arange(bins.slots)
-        self._backwards = np.delete(backwards, bins.first_slots)
+        self._widths = bins.missing_slots - bins.first_slots + 1
+        # Categorical columns of one width are tried together.
+        widths = self._widths * heading.is_categorical
+        self._alike = [np.flatnonzero(widths == width) for width in set(widths.tolist()) - {0}]
 
     def weights(self, sums: Array) -> Array:
         """What leaves with these sums would add, before eta."""
@@ -59,57 +56,72 @@ class Splitter:
         """`allowed` is (nodes, columns)."""
         count, totals = len(allowed), totals.astype(np.float64)
         best = Splits(np.zeros(count, self._heading.node), np.zeros(count), np.zeros((2, count), np.int64))
-        numeric, step = allowed & self._is_numeric, max(1, _SLOTS_AT_A_TIME // self._bins.slots)
-        for some in (slice(start, start + step) for start in range(0, count, step)):
-            self._by_threshold(best[some], histograms[:, some], totals[:, some, None], numeric[some])
-        for column in np.flatnonzero(self._heading.is_categorical & allowed.any(axis=0)).tolist():
-            own = histograms[..., self._bins.first_slots[column] : self._bins.missing_slots[column] + 1]
-            self._by_category(best, column, own.astype(np.float64), totals[..., None], allowed[:, column, None])
+        if self._is_numeric.any():
+            self._by_threshold(best, histograms, totals, allowed & self._is_numeric)
+        for alike in self._alike:
+            step = max(1, 4 * _SLOTS_AT_A_TIME // (count * int(self._widths[alike[0]])))
+            for start in range(0, len(alike), step):
+                self._by_category(best, alike[start : start + step], histograms, totals, allowed)
         gains = (best.scores - self._score(*totals)) * (self._gradient_unit**2 / self._hessian_unit)
         best.nodes["gain"] = gains.clip(0, np.finfo(np.float32).max)
         return best
 
     def _by_threshold(self, best: Splits, histograms: Array, totals: Array, allowed: Array) -> None:
-        bins, nodes = self._bins, np.arange(len(allowed))
-
-        def offer(left: Array, slots: Array, missing_left: bool) -> None:
-            scores = self._scores(left, totals)
-            if not allowed.all():
-                scores *= allowed[:, bins.column_of[slots]]
-            chosen = slots[at := scores.argmax(axis=1)]
+        """Missing cells are tried on the right and then, if there are any, on the left."""
+        bins, missing = self._bins, histograms.take(self._bins.missing_slots, axis=2)
+        shape = (1 + bool(missing[1].any(axis=0)[self._is_numeric].any()), len(allowed))
+        scores, slots, lefts = np.zeros(shape), np.zeros(shape, int), np.zeros((2, *shape))
+        are_all_allowed, step = allowed.all(), max(1, _SLOTS_AT_A_TIME // bins.slots)
+        for some in (slice(start, start + step) for start in range(0, len(allowed), step)):
+            # Each column's slots add up to the total, so taking that off starts the running sum again.
+            running, whole = histograms[:, some].copy(), totals[:, some, None]
+            running[..., bins.first_slots[1:]] -= whole.astype(np.int64)
+            left = running.cumsum(axis=2, out=running).astype(np.float64)
+            for side in range(len(scores)):
+                if side:
+                    left += missing[:, some].astype(np.float64).repeat(self._widths, axis=2)
+                    left[..., bins.missing_slots] = whole
+                found = self._scores(left, whole)
+                if not are_all_allowed:
+                    found *= allowed[some].repeat(self._widths, axis=1)
+                for row, slot in enumerate(found.argmax(axis=1).tolist()):
+                    if side:
+                        # With missing cells on the left, the last of a column's equal bins is taken.
+                        end = bins.missing_slots[bins.column_of[slot]]
+                        slot = end - found[row, slot : end + 1][::-1].argmax()
+                    at = side, some.start + row
+                    scores[at], slots[at], lefts[:, side, at[1]] = found[row, slot], slot, left[:, row, slot]
+        for side, chosen in enumerate(slots):
             fields = {"column": bins.column_of[chosen], "value": self._thresholds[chosen]}
-            best.offer(scores[nodes, at], left[:, nodes, at], missing_left=np.full(len(at), missing_left), **fields)
+            best.offer(scores[side], lefts[:, side], missing_left=bool(side), **fields)
 
-        # Each column's slots add up to the total, so taking that off starts the running sum again.
-        running = histograms.copy()
-        running[..., bins.first_slots[1:]] -= totals.astype(np.int64)
-        left = running.cumsum(axis=2, out=running).astype(np.float64)
-        offer(left, np.arange(bins.slots), False)
-        missing = histograms[..., bins.missing_slots]
-        if (has_missing := missing[1].any(axis=0) & self._is_numeric).any():
-            slots = self._backwards[has_missing[bins.column_of[self._backwards]]]
-            offer(left[..., slots] + missing[..., bins.column_of[slots]], slots, True)
-
-    def _by_category(self, best: Splits, column: int, histograms: Array, totals: Array, allowed: Array) -> None:
-        sums, missing = histograms[..., :-1], histograms[..., -1:]
-        nodes, categories = np.arange(len(allowed)), sums.shape[2]
+    def _by_category(self, best: Splits, columns: Array, histograms: Array, totals: Array, allowed: Array) -> None:
+        """Each pair of a node and one of these columns is a row of its own, until the best is picked."""
+        categories = int(self._widths[columns[0]]) - 1
+        own = histograms.take(self._bins.first_slots[columns, None] + np.arange(categories + 1), axis=2)
+        own = own.reshape(2, -1, categories + 1).astype(np.float64)
+        sums, missing, rows = own[..., :-1], own[..., -1:], np.arange(own.shape[1])
+        totals = totals.repeat(len(columns), axis=1)[..., None]
         if categories < max(2, self._params.max_cat_to_onehot):
             # One category goes right: first without the missing cells, and then with them.
-            right = np.stack([sums, sums + missing], axis=-1).reshape(2, len(nodes), -1)
-            ranks, missing_left = np.tile(np.arange(categories), (len(nodes), 1)), np.tile([True, False], categories)
+            right = np.stack([sums, sums + missing], axis=-1).reshape(2, len(rows), -1)
+            order, missing_left = np.tile(np.arange(categories), (len(rows), 1)), np.tile([True, False], categories)
             lowest = highest = np.arange(categories).repeat(2)
         else:
             # In the order of their weights, the first few go right, or else all but the last few and the missing.
             order = self.weights(sums).argsort(axis=1, kind="stable")
             few = np.arange(min(self._params.max_cat_threshold, categories) - 1)
-            highest, missing_left = np.r_[few, categories - 2 - few], np.repeat([True, False], len(few))
-            right = sums[:, nodes[:, None], order].cumsum(axis=2)[..., highest] + missing * ~missing_left
-            ranks, lowest = order.argsort(axis=1), np.zeros_like(highest)
-        scores = self._scores(left := totals - right, totals) * allowed
-        at = scores.argmax(axis=1)
+            highest, missing_left = np.append(few, categories - 2 - few), np.repeat([True, False], len(few))
+            ordered = own.reshape(2, -1).take(order + rows[:, None] * (categories + 1), axis=1)
+            right, lowest = ordered.cumsum(axis=2).take(highest, axis=2), np.zeros_like(highest)
+            right[..., len(few) :] += missing
+        scores = self._scores(left := totals - right, totals) * allowed[:, columns].reshape(-1, 1)
+        column, at = np.divmod(scores.reshape(len(allowed), -1).argmax(axis=1), scores.shape[1])
+        rows = rows[:: len(columns)] + column
+        ranks = order[rows].argsort(axis=1)
         sets = pack_sets((lowest[at, None] <= ranks) & (ranks <= highest[at, None]), self._heading.node)
-        fields = {"column": np.full(len(at), column), "missing_left": missing_left[at], "right_set": sets}
-        best.offer(scores[nodes, at], left[:, nodes, at], **fields)
+        fields = {"column": columns[column], "missing_left": missing_left[at], "right_set": sets}
+        best.offer(scores[rows, at], left[:, rows, at], **fields)
 
     def _scores(self, left: Array, totals: Array) -> Array:
         right = totals - left

@@ -1,6 +1,7 @@
 """Every reply is one vector of whole numbers, of which the coordinator needs only the fleet's sum.
 
-On the wire come all the low 16 bits, which are noise unless they are zero, and then each higher byte of all.
+It is packed in pieces. Where many numbers are zero, a piece starts with a bit for each that says so, and leaves those
+out. Then come all the low 16 bits, which are mostly noise, and then each higher byte of all.
 """
 
 import struct
@@ -11,8 +12,10 @@ import zstandard
 from fedge.errors import FedgeError
 from fedge.tensors.layout import Array
 
-# The bytes in each high part, and the length of the first frame.
-_HEADER = struct.Struct("<BQ")
+# As many as stay in the processor's cache.
+_PIECE = 2**16
+# The bytes in each high part, and the lengths of the three frames. The first is empty if no number is left out.
+_HEADER = struct.Struct("<BIII")
 _WIDTHS = (1, 2, 4, 8)
 # Added to a high part, so that a small negative one has no more bytes in use than a positive one.
 _BIAS = 64
@@ -23,37 +26,68 @@ def most_bytes(size: int) -> int:
 
 
 def pack(values: Array) -> bytes:
-    values = values.ravel()
-    high = values >> 16
-    high += _BIAS
-    largest = max(int(high.max(initial=0)), ~int(high.min(initial=0)))
-    width = next(width for width in _WIDTHS if largest < 1 << 8 * width - 1)
-    high = high.astype(f"i{width}")
-    planes = np.concatenate([(high >> 8 * place).astype(np.uint8) for place in range(width)])
-    first = zstandard.compress(values.astype("<u2").data, -20)
-    return _HEADER.pack(width, len(first)) + first + zstandard.compress(planes.data, 1)
+    values, parts = values.ravel(), list[bytes]()
+    light, thorough = zstandard.ZstdCompressor(-20), zstandard.ZstdCompressor(1)
+    for start in range(0, len(values), _PIECE):
+        piece, marks = values[start : start + _PIECE], b""
+        if 4 * np.count_nonzero(is_kept := piece != 0) < 3 * len(piece):
+            piece, marks = piece.compress(is_kept), thorough.compress(np.packbits(is_kept).data)
+        largest = max((int(piece.max(initial=0)) >> 16) + _BIAS, ~(int(piece.min(initial=0)) >> 16))
+        width = next(width for width in _WIDTHS if largest < 1 << 8 * width - 1)
+        high = (piece >> 16).astype(f"i{width}")
+        high += _BIAS
+        planes = np.empty((width, len(piece)), np.uint8)
+        for place, plane in enumerate(planes):
+            plane[:] = high >> 8 * place
+        frames = marks, light.compress(piece.astype("<u2").data), thorough.compress(planes.ravel().data)
+        parts += [_HEADER.pack(width, *map(len, frames)), *frames]
+    return b"".join(parts)
 
 
 def unpack(data: bytes, size: int) -> Array:
     """A payload that may have come from anyone."""
+    values, frames = np.empty(size, np.int64), _Frames(data)
     try:
-        width, length = _HEADER.unpack_from(data)
-        if width not in _WIDTHS:
+        for start in range(0, size, _PIECE):
+            frames.fill(values[start : start + _PIECE])
+        if frames.rest:
             raise ValueError
-        frames = memoryview(data)[_HEADER.size :]
-        low, planes = _inflate(frames[:length], size, "<u2"), _inflate(frames[length:], size * width, "u1")
     except (struct.error, zstandard.ZstdError, ValueError):
         raise FedgeError("its sums cannot be read") from None
-    high = np.zeros(size, f"u{width}")
-    for place, plane in enumerate(planes.reshape(width, size)):
-        high |= plane.astype(high.dtype) << 8 * place
-    values: Array = np.subtract(high.view(f"i{width}"), _BIAS, dtype=np.int64)
-    values <<= 16
-    values |= low
     return values
 
 
-def _inflate(frame: memoryview, size: int, dtype: str) -> Array:
-    if zstandard.frame_content_size(frame) != size * np.dtype(dtype).itemsize:
-        raise ValueError
-    return np.frombuffer(zstandard.decompress(frame), dtype)
+class _Frames:
+    def __init__(self, data: bytes) -> None:
+        self.rest, self._zstd = memoryview(data), zstandard.ZstdDecompressor()
+
+    def fill(self, piece: Array) -> None:
+        width, marks_length, low_length, planes_length = _HEADER.unpack_from(self.rest)
+        if width not in _WIDTHS:
+            raise ValueError
+        self.rest, count, kept = self.rest[_HEADER.size :], len(piece), None
+        if marks_length:
+            marks = self._next(marks_length, (count + 7) // 8, "u1")
+            count = len(kept := np.unpackbits(marks, count=count).view(bool).nonzero()[0])
+        low, planes = self._next(low_length, count, "<u2"), self._next(planes_length, count * width, "u1")
+        *lower, top = planes.reshape(width, count)
+        high = top.astype(f"u{width}")
+        for plane in reversed(lower):
+            high <<= 8
+            high |= plane
+        high -= _BIAS
+        # Narrow numbers are quicker to work on.
+        values = high.view(f"i{width}").astype(np.int32 if width <= 2 else np.int64)
+        values <<= 16
+        values |= low
+        if kept is None:
+            piece[:] = values
+        else:
+            piece[:] = 0
+            piece[kept] = values.astype(np.int64)
+
+    def _next(self, length: int, count: int, dtype: str) -> Array:
+        frame, self.rest = self.rest[:length], self.rest[length:]
+        if zstandard.frame_content_size(frame) != count * np.dtype(dtype).itemsize:
+            raise ValueError
+        return np.frombuffer(self._zstd.decompress(frame), dtype)
