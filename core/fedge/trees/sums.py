@@ -77,7 +77,7 @@ class _Frames:
             high |= plane
         high -= _BIAS
         # Narrow numbers are quicker to work on.
-        values = high.view(f"i{width}").astype(np.int32 if width <= 2 else np.int64)
+        values: Array = high.view(f"i{width}").astype(np.int32 if width <= 2 else np.int64)
         values <<= 16
         values |= low
         if kept is None:
