@@ -133,8 +133,7 @@ class FleetService(Service):
         return exchange
 
     def _admits(self, exchange: Exchange, agent: str, result: pb.Result) -> bool:
-        fields_bytes = result.ByteSize() - len(result.payload.data)
-        if fields_bytes > _MAX_RESULT_FIELDS_BYTES or not re.fullmatch("[0-9a-f]{64}", result.payload.digest):
+        if result.ByteSize() > _MAX_RESULT_FIELDS_BYTES or not re.fullmatch("[0-9a-f]{64}", result.payload.digest):
             exchange.feed(Failed(agent, "its result is malformed"))
             return False
         return exchange.admit(agent, result)
@@ -166,8 +165,9 @@ class FleetService(Service):
             self._fleet.close(session, "its connection ended")
 
     async def _take_result(self, agent: str, result: pb.Result) -> None:
+        payload = Blob.of(result.payload.data)
+        result.payload.ClearField("data")
         if (exchange := self._fleet.awaiting(result.assignment, agent)) and self._admits(exchange, agent, result):
-            payload = Blob.of(result.payload.data)
             if (payload.digest, payload.size) != (result.payload.digest, result.payload.size):
                 return exchange.feed(Failed(agent, "its payload does not match its digest"))
             exchange.tally.bytes_up += payload.size

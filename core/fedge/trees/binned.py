@@ -99,6 +99,9 @@ class BinnedRows:
         if not len(made) or len(nodes) < len(self._nodes) or _bytes(nodes, made) != _bytes(self._nodes, made):
             self._rows = dict.fromkeys(range(self._heading.objective.outputs), np.arange(self._count))
         self._nodes = nodes[:0]
+        # Rows are about to be read here and there, which is far quicker once a sweep has brought them into the cache.
+        if len(nodes) > 7 and len(self._blocks) == 1 and (cells := self._blocks[0][0]).nbytes < 2**23:
+            cells.ravel()[::64].max()
         splits = zip(*(nodes[name].tolist() for name in ("left", "column", "value", "missing_left")), strict=True)
         for number, (left, column, value, missing_left) in enumerate(splits):
             if left and (rows := self._rows.pop(number, None)) is not None:

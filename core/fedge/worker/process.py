@@ -11,14 +11,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 import psutil
 
 from fedge import text
-from fedge.files import open_in_place
 from fedge.worker.messages import (
     MAX_MESSAGE_BYTES,
     MAX_METRIC_NAME,
@@ -83,12 +82,17 @@ class Worker:
         """Raises WorkFailed. Cancelling the call ends the worker."""
         self._answer = self._loop.create_future()
         self.progress, self._active_at = "", time.monotonic()
-        with ExitStack() as stack:
-            files = [stack.enter_context(path.open("rb", 0)) for path in inputs.values()]
-            files += [stack.enter_context(open_in_place(path)) for path in outputs.values()]
-            message = json.dumps({"request": vars(request), "inputs": list(inputs), "outputs": list(outputs)})
+        message = json.dumps({"request": vars(request), "inputs": list(inputs), "outputs": list(outputs)})
+        descriptors: list[int] = []
+        try:
+            descriptors.extend(os.open(path, os.O_RDONLY) for path in inputs.values())
+            # Not emptied first, which would give up their pages and have ext4 flush them.
+            descriptors.extend(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600) for path in outputs.values())
             with suppress(BrokenPipeError):
-                socket.send_fds(self._socket, [message.encode()], [file.fileno() for file in files])
+                socket.send_fds(self._socket, [message.encode()], descriptors)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
 
         self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch, stall_seconds)
         try:

@@ -20,6 +20,7 @@ from fedge.tensors.layout import Array
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".pq")
 _CELLS_AT_A_TIME = 2**15
+_PARQUET_CELLS_AT_A_TIME = 2**19
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -163,18 +164,21 @@ def _parquet(path: Path, params: Params) -> tuple[list[str], list[Column]]:
             by_position = [str(position + 1) for position in range(len(table.columns))]
             names = by_position if isinstance(params.label, int) else table.columns
             # pandas saves its row numbers under such a name.
-            for position, name in _used([n * (not n.startswith("__index_level_")) for n in names], params).items():
-                kind = table.types[position].id
-                is_numeric = kind.endswith(("int", "integer")) or kind in ("float", "double", "decimal")
-                cell = f"#{position + 1}::" + ("double, 'nan'" if is_numeric else "varchar, ''")
-                (values,) = table.project(f"coalesce({cell})").fetchnumpy().values()
-                if is_numeric:
-                    builder = ColumnBuilder(name, params, None)
-                    builder.add_numbers(np.asarray(values))
-                else:
-                    (builder,) = _builders({0: name}, [values.tolist()], params).values()
-                    builder.add(values.tolist())
-                columns.append(builder.finish())
+            used = list(_used([n * (not n.startswith("__index_level_")) for n in names], params).items())
+            is_numeric = [kind.id.endswith(("int", "integer", "float", "double", "decimal")) for kind in table.types]
+            # A query takes time for each column of the file, so that one for each would be quadratic.
+            step = max(1, _PARQUET_CELLS_AT_A_TIME // max(len(table), 1))
+            for some in (dict(used[start : start + step]) for start in range(0, len(used), step)):
+                casts = (f"#{at + 1}::" + ("double, 'nan'" if is_numeric[at] else "varchar, ''") for at in some)
+                fetched = table.project(", ".join(f"coalesce({cast})" for cast in casts)).fetchnumpy().values()
+                for (position, name), values in zip(some.items(), fetched, strict=True):
+                    if is_numeric[position]:
+                        builder = ColumnBuilder(name, params, None)
+                        builder.add_numbers(np.asarray(values))
+                    else:
+                        (builder,) = _builders({0: name}, [words := values.tolist()], params).values()
+                        builder.add(words)
+                    columns.append(builder.finish())
     except duckdb.Error:
         raise FedgeError("it is not a whole Parquet file; write it again") from None
     except BadCell as error:
