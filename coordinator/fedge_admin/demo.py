@@ -1,6 +1,6 @@
 """`fedge demo`: a whole job on loopback, with real daemons, certificates and sandboxes."""
 
-import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from fedge.errors import BadInput, FedgeError
+from fedge.serving.predictor import Predictor
 from fedge.text import suggest
-from fedge_admin import job_view, starter
+from fedge_admin import job_view, model_view, starter
 from fedge_admin.job_files import read_job
 from fedge_admin.loopback import COORDINATOR, LoopbackFleet
 from fedge_admin.output import note
@@ -29,6 +30,8 @@ class Demo:
     each_has: str
     # Scores the exported model on the agents' data. It returns figures and a "verdict", or raises if they are poor.
     judge: Callable[[Predict, list[Path]], dict[str, Any]]
+    # Tries the model on one sample of an agent's, and says what came of it.
+    show_off: Callable[[Predict, Path], str]
 
 
 def _held_out_accuracy(predict: Predict, folders: list[Path]) -> dict[str, Any]:
@@ -58,10 +61,25 @@ def _held_out_diagnoses(predict: Predict, folders: list[Path]) -> dict[str, Any]
     return {"accuracy": accuracy, "verdict": f"scores {accuracy:.1%} on held-out tumours"}
 
 
+def _read_a_digit(predict: Predict, folder: Path) -> str:
+    test = np.load(folder / "test.npz")
+    return f"reads a held-out {test['labels'][0]} as a {predict(test['pixels'][:1]).argmax()}"
+
+
+def _diagnose_a_tumour(predict: Predict, folder: Path) -> str:
+    row = np.loadtxt(folder / "test.csv", str, delimiter=",", skiprows=1)[0]
+    return f"gives a held-out {row[-1]} tumour a {predict(np.float32([row[:-1]]))[0, 1]:.0%} chance of being malignant"
+
+
+def _foresee_a_progression(predict: Predict, folder: Path) -> str:
+    rows = np.load(folder / "rows.npz")
+    return f"predicts {predict(rows['features'][:1]).item():.2f} for a progression of {rows['progression'][0]:.2f}"
+
+
 DEMOS = {
-    "digits": Demo(3, "its own third of the digits", _held_out_accuracy),
-    "trees": Demo(3, "its own third of the breast cancer data", _held_out_diagnoses),
-    "gossip": Demo(5, "one age group of the diabetes patients", _against_least_squares),
+    "digits": Demo(3, "its own third of the digits", _held_out_accuracy, _read_a_digit),
+    "trees": Demo(3, "its own third of the breast cancer data", _held_out_diagnoses, _diagnose_a_tumour),
+    "gossip": Demo(5, "one age group of the diabetes patients", _against_least_squares, _foresee_a_progression),
 }
 
 
@@ -87,14 +105,17 @@ def run_demo(name: str, out: Path) -> dict[str, Any]:
                 note(f"{line['source']}: {line['text']}")
         if job["state"] != "completed":
             raise FedgeError(job_view.headline(job))
-        note("Exporting to ONNX, and checking it against the trained model")
-        exported = fleet.client.export(job["id"], "onnx", "last", out / "model.onnx")
-        return {**job, "model": exported["file"], **demo.judge(_predictor(out / "model.onnx"), data)}
+        predictor = _promote(fleet, job["id"], agents[0])
+        model = shutil.copyfile(predictor.path, out / "model.onnx")
+        prediction = f"On {agents[0]}, fedge.Predictor({predictor.name!r}) {demo.show_off(predictor.predict, data[0])}."
+        return {**job, "model": str(model), "prediction": prediction, **demo.judge(predictor.predict, data)}
 
 
-def _predictor(model: Path) -> Predict:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    return lambda inputs: session.run(None, {"input": inputs})[0]
+def _promote(fleet: LoopbackFleet, job_id: str, agent: str) -> Predictor:
+    note("Exporting to ONNX and promoting it. Each agent checks the file before it switches")
+    promoted = fleet.client.call("PromoteModel", job=job_id, round="last")
+    model = model_view.follow(fleet.client, promoted, promoted["version"])
+    if any(number for state, number in model["progress"].items() if state != "running"):
+        raise FedgeError(model_view.summary(model, promoted["version"]))
+    note(model_view.progress(model))
+    return Predictor(model["name"], fleet.folder / agent)

@@ -49,7 +49,7 @@ def headline(model: View, number: int) -> str:
 
 def progress(model: View) -> str:
     counts = ", ".join(f"{number} {state}" for state, number in model["progress"].items() if number)
-    return f"Devices, on their way to version {model['live']}: {counts or 'it selects none yet'}."
+    return f"Devices, with version {model['live']} live: {counts or 'it selects none yet'}."
 
 
 def summary(model: View, number: int) -> str:

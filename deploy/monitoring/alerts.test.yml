@@ -241,3 +241,35 @@ tests:
       - {series: 'fedge_agent_disk_free_bytes', values: 300000000x30}
     alert_rule_test:
       - {alertname: FedgeAgentDiskLow, eval_time: 20m, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
+      - {series: 'fedge_rollouts_total{event="canary_failed"}', values: 0 0 1x30}
+    alert_rule_test:
+      - alertname: FedgeCanaryFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, event: canary_failed}
+            exp_annotations:
+              summary: A canary turned a model back. fedge model show says why.
+  - interval: 1m
+    input_series:
+      - {series: 'fedge_rollouts_total{event="canary_passed"}', values: 0 0 1x30}
+    alert_rule_test:
+      - {alertname: FedgeCanaryFailed, eval_time: 20m, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
+      - {series: 'fedge_model_devices{model="digits",state="failed"}', values: 0 2x30}
+    alert_rule_test:
+      - alertname: FedgeModelFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: digits, state: failed}
+            exp_annotations:
+              summary: Some devices fail a live model's checks, and keep the one they had. fedge model show says why.
+  - interval: 1m
+    input_series:
+      - {series: 'fedge_model_devices{model="digits",state="failed"}', values: 0 2x10 0x20}
+    alert_rule_test:
+      - {alertname: FedgeModelFailing, eval_time: 20m, exp_alerts: []}

@@ -67,6 +67,19 @@ groups:
         annotations:
           summary: The root certificate expires within a year. Run fedge-coordinator rotate-ca.
 
+      - alert: FedgeCanaryFailed
+        expr: increase(fedge_rollouts_total{event="canary_failed"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A canary turned a model back. fedge model show says why.
+
+      - alert: FedgeModelFailing
+        expr: fedge_model_devices{state="failed"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some devices fail a live model's checks, and keep the one they had. fedge model show says why.
+
       - alert: FedgeAgentDisconnected
         expr: fedge_agent_connected == 0
         for: 15m

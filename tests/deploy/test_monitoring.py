@@ -58,7 +58,7 @@ def fleet(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prometheus(fleet, tmp_path_factory):
-    """It has watched one agent run a job of three rounds."""
+    """It has watched one agent run a job of three rounds, and take its model."""
     if not shutil.which("prometheus"):
         pytest.skip("needs prometheus")
     fleet.enrol("a", {"data": fleet.site("a")})
@@ -79,6 +79,8 @@ def prometheus(fleet, tmp_path_factory):
             eventually(lambda: prometheus.values("fedge_rounds_total or fedge_agent_connected") == [0, 1])
             fleet.finish(fleet.submit(EVALUATING, name="adder", rounds=3, agents={"min": 1}))
             eventually(lambda: prometheus.values('fedge_jobs{state="completed"}') == [1])
+            fleet.fedge("model", "promote", "adder", "--wait")
+            eventually(lambda: prometheus.values('fedge_model_devices{state="running"}') == [1])
             finished = time.time()
             eventually(lambda: min(prometheus.values("timestamp(up)")) > finished)
             yield prometheus
@@ -98,6 +100,10 @@ def test_metrics_agree_with_the_job(fleet, prometheus):
         'fedge_agents{state="online"}': 1,
         'fedge_enrolments_total{outcome="issued"}': 1,
         "sum(fedge_rejections_total)": 0,
+        'fedge_rollouts_total{event="promoted"}': 1,
+        'fedge_model_version{model="adder"}': 1,
+        'fedge_agent_model_version{model="adder"}': 1,
+        'fedge_agent_model_trials_total{outcome="passed"}': 1,
         "fedge_agent_certificate_expiry_timestamp_seconds": Identity.load(
             fleet.folder / "a/identity.toml"
         ).subject.expires,

@@ -21,12 +21,12 @@ def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to leave model.onnx.")] = Path(),
     as_json: AsJson = False,
 ) -> None:
-    """Train on real agents on this machine, and leave model.onnx."""
+    """Train on real agents on this machine, put the model on them, and leave model.onnx."""
     from fedge_admin.demo import run_demo
 
     clean_up_when_ended()
     done = run_demo(name, out)
-    score = f"In onnxruntime, {done['model']} {done['verdict']}."
+    score = f"In onnxruntime, {done['model']} {done['verdict']}.\n{done['prediction']}"
     emit(done, as_json, lambda job: f"{job_view.describe(job, 5)}\n\n{score}\nFor a job of your own: fedge new my-job")
 
 
