@@ -3,7 +3,9 @@
 import math
 
 import numpy as np
-from scipy.sparse import csc_array
+
+# What `matrix @ vector` calls. Making the matrix and a new array for each product would take as long as the product.
+from scipy.sparse._sparsetools import csc_matvec
 
 from fedge.tensors.layout import Array
 from fedge.trees.bins import Bins
@@ -16,61 +18,62 @@ _ROWS_IN_A_RUN = 64
 
 
 class Gradients:
-    """Where their sums leave room, a row's gradient and hessian share one int64, which halves the work."""
+    """Where sums of `rows` of them leave room, a row's gradient and hessian share one int64, which halves the work."""
 
-    def __init__(self, first: Array, second: Array) -> None:
+    def __init__(self, first: Array, second: Array, rows: int) -> None:
         gradient_bits, self._shift = (
-            (_ROWS_AT_A_TIME * int(max(each.max(), -each.min()))).bit_length() for each in (first, second)
+            (rows * int(max(each.max(), -each.min()))).bit_length() for each in (first, second)
         )
         self.vectors = [(first << self._shift) + second] if gradient_bits + self._shift < 63 else [first, second]
 
-    def apart(self, sums: list[Array]) -> list[Array]:
-        """Of the vectors' sums over one stretch of rows."""
-        return sums if len(sums) == 2 else [sums[0] >> self._shift, sums[0] & (1 << self._shift) - 1]
+    def add_apart(self, sums: Array, totals: Array) -> None:
+        """`sums` are of the vectors, and `totals` of gradients and hessians."""
+        if len(sums) == 2:
+            totals += sums
+        else:
+            totals[0] += sums[0] >> self._shift
+            totals[1] += sums[0] & (1 << self._shift) - 1
 
 
 class _Stretch:
-    """Some rows of a block, as a sparse matrix with a 1 in each slot that they are in.
+    """Some rows of a block, as a sparse matrix with a 1 in each slot that they are in."""
 
-    It is filled in place, since making a matrix takes longer than multiplying with it.
-    """
+    def __init__(self, rows: int, columns: int) -> None:
+        runs = math.ceil(min(rows, _ROWS_AT_A_TIME) / _ROWS_IN_A_RUN)
+        self._runs = np.zeros((runs, _ROWS_IN_A_RUN * columns), np.int32)
+        self._slots, self._ones = self._runs.reshape(-1, columns), np.ones(self._runs.size, np.int64)
+        self._starts = np.arange(len(self._slots) + 1, dtype=np.int32) * columns
 
-    def __init__(self, rows: int, columns: int, slots: int) -> None:
-        rows = math.ceil(min(rows, _ROWS_AT_A_TIME) / _ROWS_IN_A_RUN) * _ROWS_IN_A_RUN
-        self._starts, cells = np.arange(rows + 1, dtype=np.int32) * columns, rows * columns
-        self._matrix = csc_array(
-            (np.ones(cells, np.int64), np.zeros(cells, np.int32), self._starts.copy()), (slots, rows)
-        )
-        self._runs, self._values = self._matrix.indices.reshape(-1, _ROWS_IN_A_RUN * columns), np.zeros(rows, np.int64)
-
-    def sums(self, codes: Array, offsets: Array, vectors: list[Array]) -> list[Array]:
-        self._matrix.indices[: codes.size] = codes.ravel()
-        self._runs[: math.ceil(len(codes) / _ROWS_IN_A_RUN)] += offsets
-        np.minimum(self._starts, codes.size, out=self._matrix.indptr)
-        found = []
-        for vector in vectors:
-            self._values[: len(codes)] = vector
-            found.append(self._matrix @ self._values)
-        return found
+    def add(self, codes: Array, offsets: Array, vectors: list[Array], sums: list[Array]) -> None:
+        self._slots[: len(codes)] = codes
+        runs = self._runs[: math.ceil(len(codes) / _ROWS_IN_A_RUN)]
+        runs += offsets
+        for vector, into in zip(vectors, sums, strict=True):
+            csc_matvec(len(into), len(codes), self._starts, self._runs.ravel(), self._ones, vector, into)
 
 
 class BinnedRows:
     def __init__(self, heading: Heading, bins: Bins, inputs: Array) -> None:
         self._heading, self._bins, (self._count, columns) = heading, bins, inputs.shape
-        width = math.ceil(columns / math.ceil(columns / _COLUMNS_AT_A_TIME))
-        codes = bins.encode(inputs)
-        # Blocks of columns, each with its cells, their offsets and its slots. The last is padded to the same width.
-        self._blocks: list[tuple[Array, Array, slice]] = []
+        width, codes = math.ceil(columns / math.ceil(columns / _COLUMNS_AT_A_TIME)), bins.encode(inputs)
+        # Blocks of columns, with their offsets. The last is padded with columns that fall in a spare slot.
+        self._blocks: list[tuple[Array, Array]] = []
         for first in range(0, columns, width):
-            firsts, padding = bins.first_slots[first : first + width], (0, max(0, first + width - columns))
-            slots = slice(firsts[0], bins.missing_slots[first + len(firsts) - 1] + 1)
-            offsets = np.pad(firsts, padding, constant_values=slots.stop) - slots.start
-            cells = np.pad(codes[:, first : first + width], ((0, 0), padding))
-            self._blocks.append((cells, np.tile(offsets.astype(np.int32), _ROWS_IN_A_RUN), slots))
-        self._columns = [column for cells, _, _ in self._blocks for column in cells.T]
-        self._stretch = _Stretch(self._count, width, max(each.stop - each.start for _, _, each in self._blocks) + 1)
+            own, padding = slice(first, first + width), (0, max(0, first + width - columns))
+            offsets = np.pad(bins.first_slots[own], padding, constant_values=bins.slots).astype(np.int32)
+            self._blocks.append((np.pad(codes[:, own], ((0, 0), padding)), np.tile(offsets, _ROWS_IN_A_RUN)))
+        self._columns = [column for cells, _ in self._blocks for column in cells.T]
+        self._stretch = _Stretch(self._count, width)
+        # The rows in the fullest slot. Until that is known, any may have all.
+        self._fullest = self._count
+        ones, counts = np.ones((1, self._count), np.int64), np.zeros((2, bins.slots), np.int64)
+        self._add_up(np.arange(self._count), 0, self.gradients(ones, ones), counts)
+        self._fullest = int(counts.max())
         # The round's nodes as they were last seen, and the rows in each leaf of those.
         self._nodes, self._rows = np.zeros(0, heading.node), dict[int, Array]()
+
+    def gradients(self, first: Array, second: Array) -> Gradients:
+        return Gradients(first, second, min(self._fullest, _ROWS_AT_A_TIME))
 
     def add_leaves(self, nodes: Array, margins: Array) -> None:
         added, outputs, values = np.empty_like(margins), nodes["output"].tolist(), nodes["value"].tolist()
@@ -83,15 +86,21 @@ class BinnedRows:
         placed, outputs = self._place(nodes), nodes["output"].tolist()
         found = np.zeros((2, len(wanted), self._bins.slots), np.int64)
         for index, number in enumerate(wanted):
-            for start in range(0, len(placed[number]), _ROWS_AT_A_TIME):
-                stretch = slice(start, start + _ROWS_AT_A_TIME)
-                rows = stretch if len(placed[number]) == self._count else placed[number][stretch]
-                vectors = [_take(vector[outputs[number]], rows) for vector in gradients.vectors]
-                for cells, offsets, slots in self._blocks:
-                    sums = gradients.apart(self._stretch.sums(_take(cells, rows), offsets, vectors))
-                    for total, part in zip(found[:, index, slots], sums, strict=True):
-                        total += part[: len(total)]
+            self._add_up(placed[number], outputs[number], gradients, found[:, index])
         return found
+
+    def _add_up(self, rows: Array, output: int, gradients: Gradients, totals: Array) -> None:
+        sums = np.zeros((len(gradients.vectors), self._bins.slots + 1), np.int64)
+        vectors, into, is_all = [vector[output] for vector in gradients.vectors], list(sums), len(rows) == self._count
+        for start in range(0, len(rows), _ROWS_AT_A_TIME):
+            if start and self._fullest > _ROWS_AT_A_TIME:
+                gradients.add_apart(sums[:, :-1], totals)
+                sums[:] = 0
+            some = slice(start, start + _ROWS_AT_A_TIME) if is_all else rows[start : start + _ROWS_AT_A_TIME]
+            values = [_take(vector, some) for vector in vectors]
+            for cells, offsets in self._blocks:
+                self._stretch.add(_take(cells, some), offsets, values, into)
+        gradients.add_apart(sums[:, :-1], totals)
 
     def _place(self, nodes: Array) -> dict[int, Array]:
         """Go on from the splits already made, if `nodes` have them too."""

@@ -8,6 +8,7 @@ import numpy as np
 from fedge.tensors.layout import Array
 
 _ABOVE_ALL = np.finfo(np.float32).max
+MISSING_KEY = np.uint32(2**32 - 1)
 
 
 class Bins:
@@ -34,12 +35,20 @@ class Bins:
 
     def encode(self, inputs: Array) -> Array:
         """Each cell's slot within its column, in one byte where all fit."""
-        codes = np.empty(inputs.shape, np.uint16)
+        codes, rows = np.empty(inputs.shape[::-1], np.uint16), np.arange(len(inputs), dtype=np.uint64)
         for column, edges in enumerate(self.edges):
-            # Sorting is far quicker than a search for each cell. NaN sorts last, past this further edge.
-            order = (values := inputs[:, column].copy()).argsort()
-            ends = values[order].searchsorted(np.append(edges, np.float32(np.inf)))
-            codes[order, column] = np.arange(len(edges) + 2, dtype=np.uint16).repeat(
-                np.diff(np.r_[0, ends, len(order)])
-            )
-        return codes.astype(np.uint8) if codes.max(initial=0) < 256 else codes
+            # Sorting is far quicker than a search for each cell, above all with each row's number below its key.
+            keyed = np.sort(keys_of(inputs[:, column]).astype(np.uint64) << 32 | rows)
+            ends = keyed.searchsorted(keys_of(np.append(edges, np.float32(np.inf))).astype(np.uint64) << 32)
+            slots = np.arange(len(edges) + 2, dtype=np.uint16).repeat(np.diff(ends, prepend=0, append=len(rows)))
+            codes[column][(keyed & 2**32 - 1).view(np.int64)] = slots
+        return codes.T.astype(np.uint8 if codes.max(initial=0) < 256 else np.uint16, order="C")
+
+
+def keys_of(values: Array) -> Array:
+    """Float32 values as uint32 keys in the same order. NaN has the greatest."""
+    # Adding zero makes one value of 0.0 and -0.0.
+    bits = (values := values + np.float32(0)).view(np.int32)
+    keys: Array = (bits ^ (bits >> 31 | -(2**31))).view(np.uint32)
+    keys |= np.isnan(values) * MISSING_KEY
+    return keys

@@ -112,4 +112,4 @@ class TreeSite:
         if self._subsample < 1:
             is_drawn = np.random.default_rng([self._seed, number]).random(margins.shape) < self._subsample
             first, second = first * is_drawn, second * is_drawn
-        return Gradients(first, second), objective.loss(margins, training.labels)
+        return training.rows.gradients(first, second), objective.loss(margins, training.labels)

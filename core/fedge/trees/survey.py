@@ -11,7 +11,7 @@ import numpy as np
 from fedge.blob import Blob
 from fedge.methods.exchange import Script
 from fedge.tensors.layout import Array
-from fedge.trees.bins import Bins
+from fedge.trees.bins import MISSING_KEY, Bins, keys_of
 from fedge.trees.cohort import Cohort
 from fedge.trees.forest import Heading
 
@@ -44,21 +44,19 @@ def agree_on_bins(cohort: Cohort, heading: Heading, max_bin: int) -> Script[Bins
     return Bins(edges)
 
 
-def count_ranges(asked: bytes, shift: int, keys_of: Callable[[int], Array]) -> Array:
-    """A site's half. `keys_of` gives a column's `sorted_keys`."""
+def count_ranges(asked: bytes, shift: int, keys_in: Callable[[int], Array]) -> Array:
+    """A site's half. `keys_in` gives a column's `sorted_keys`."""
     ranges, counts = np.frombuffer(asked, _RANGE), []
     ends = ((np.arange(1, _PARTS + 1) << shift) - 1).astype(np.uint32)
     for own in np.split(ranges, np.flatnonzero(np.diff(ranges["column"])) + 1):
-        keys, starts = keys_of(int(own["column"][0])), own["start"][:, None]
+        keys, starts = keys_in(int(own["column"][0])), own["start"][:, None]
         counts.append(np.diff(keys.searchsorted(starts + ends, side="right"), prepend=keys.searchsorted(starts)))
     return np.concatenate(counts)
 
 
 def sorted_keys(values: Array) -> Array:
-    # Adding zero makes one value of 0.0 and -0.0.
-    values = values + np.float32(0)
-    bits = np.sort(values[~np.isnan(values)]).view(np.uint32)
-    return np.where(bits >= _SIGN, ~bits, bits | _SIGN)
+    keys = np.sort(keys_of(values))
+    return keys[: keys.searchsorted(MISSING_KEY)]
 
 
 class _Search:
