@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_val
 
 from fedge import settings
 from fedge.link.address import split_address
+from fedge.privacy.settings import Demands
 from fedge.settings import AnyCase, Name, Seconds
 from fedge.text import suggest
 from fedge.worker.policy import CodePolicy
@@ -29,6 +30,7 @@ _HINTS = """\
 # max_temperature = 75
 # daily_bytes = "500MB"
 # models = ["cameras-*"]    # the promoted models that it takes; [] for none
+# privacy = { secure_aggregation = true, min_cohort = 5, max_epsilon = 4 }
 # share_logs = true         # job output and exception text may quote your data
 
 """
@@ -89,6 +91,7 @@ class Config(CodePolicy):
     warm_workers: int = Field(2, ge=1)
     worker_idle: Seconds = 120
     share_logs: bool = False
+    privacy: Demands = Demands()
     hours: Annotated[list[Annotated[str, _checked_by(parse_hours)]], OneOrMore] = []
     mains_only: bool = False
     max_temperature: float | None = Field(None, ge=20, le=150)

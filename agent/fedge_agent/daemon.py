@@ -45,7 +45,9 @@ class Agent:
         self._limits.look(self._config, datetime.now())
         self._uplink = Uplink(state_dir, config_file, lambda: self._config, self._standing, self._take)
         self._workers = Workers(state_dir, self._uplink.identity.subject.name, self._take_output)
-        self._desk: Desk = Desk(state_dir, lambda: self._config, self._limits, self._workers)
+        self._desk: Desk = Desk(
+            state_dir, lambda: self._config, self._limits, self._workers, lambda: self._uplink.identity
+        )
         self._models = Keeper(Device(state_dir, lambda: self._config, self._limits, self._workers, self._desk.turn))
         self._lines_left, self._sat_out = _MAX_LINES, ""
         _measure_device(state_dir)

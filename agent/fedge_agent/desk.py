@@ -9,11 +9,13 @@ import shutil
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from fedge.daemon.logs import about
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
+from fedge.link.identity import Identity
+from fedge.privacy import MASKING
 from fedge.tasks import task_version
 from fedge.text import duration
 from fedge.v1 import PROTOCOL
@@ -28,14 +30,26 @@ from fedge_agent.kept import collect_kept
 from fedge_agent.limits import Limits
 from fedge_agent.workers import Workers
 
+if TYPE_CHECKING:
+    from fedge_agent.guarded import Guarded
+
 log = logging.getLogger(__name__)
 
 
 class Desk:
-    def __init__(self, state_dir: Path, config: Callable[[], Config], limits: Limits, workers: Workers) -> None:
+    def __init__(
+        self,
+        state_dir: Path,
+        config: Callable[[], Config],
+        limits: Limits,
+        workers: Workers,
+        identity: Callable[[], Identity],
+    ) -> None:
         self.held: dict[str, Held] = {}
         self._state_dir, self._config, self._limits, self._workers = state_dir, config, limits, workers
         self._folders: dict[str, JobFolder] = {}
+        self._guards: dict[str, Guarded] = {}
+        self._identity = identity
         self.turn, self._courier = asyncio.Lock(), Courier(limits)
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -95,6 +109,7 @@ class Desk:
         for job_id in job_ids:
             self._workers.end(job_id)
             self._folders.pop(job_id, None)
+            self._guards.pop(job_id, None)
             shutil.rmtree(self._state_dir / "work" / job_id, ignore_errors=True)
         if job_ids:
             collect_kept(self._state_dir, unfinished=self._jobs())
@@ -127,6 +142,26 @@ class Desk:
         if assignment.job not in self._folders:
             self._folders[assignment.job] = JobFolder(self._state_dir, assignment.job)
         folder = self._folders[assignment.job]
+        # A step of a secure sum needs no worker, and others are waiting for it, so it does not queue.
+        finished = None if assignment.kind == MASKING else await self._work(held, folder)
+        code = folder.code or await self._courier.fetch_code(held, folder)
+        if refusal := self._config().privacy.refusal(code.privacy):
+            _decline(refusal)
+        if finished and not code.privacy.is_on:
+            return finished
+        held.doing = "masking" if code.privacy.secure_aggregation else "clipping"
+        for name in assignment.inputs.keys() & {"model", "letter"}:
+            await self._courier.fetch(held, assignment.inputs[name], folder)
+        guard = self._guards.get(assignment.job) or await in_thread(self._new_guard, code, folder)
+        return await in_thread(self._guards.setdefault(assignment.job, guard).take, assignment, finished)
+
+    def _new_guard(self, code: Code, folder: JobFolder) -> "Guarded":
+        from fedge_agent.guarded import Guarded
+
+        return Guarded(code.privacy, folder, self._identity)
+
+    async def _work(self, held: Held, folder: JobFolder) -> Finished:
+        assignment = held.assignment
         if finished := folder.finished(assignment):
             return finished
         async with self.turn:
@@ -154,8 +189,10 @@ class Desk:
         if kept := folder.kept.starting_point(assignment):
             inputs["kept"] = kept
         request = Request(assignment.kind, assignment.round, json.loads(assignment.options or "{}"))
-        held.doing, held.worker = "working", self._workers.get(assignment.job, code, self._config())
-        report = await held.worker.call(request, inputs, folder.outputs, assignment.stall_seconds)
+        held.doing, worker = "working", self._workers.get(assignment.job, code, self._config())
+        # Its progress counts steps, which would tell how much data there is.
+        held.worker = None if code.privacy.is_on else worker
+        report = await worker.call(request, inputs, folder.outputs, assignment.stall_seconds)
         held.worker, seconds = None, time.monotonic() - started
         metrics.WORK.labels("done").inc()
         metrics.WORK_SECONDS.inc(seconds)
@@ -183,6 +220,8 @@ class Desk:
             versions = f"version {task_version(code.task)}, and the coordinator version {assignment.task_version}"
             _decline(f"of the built-in task {code.task!r} it has {versions}; upgrade the older")
         if refusal := config.refusal(code.task, code.digest, self._state_dir, "fedge-agent"):
+            _decline(refusal)
+        if refusal := config.privacy.refusal(code.privacy):
             _decline(refusal)
         if code.dataset not in config.datasets or not config.datasets[code.dataset].exists():
             _decline(f"the path of its dataset {code.dataset!r} does not exist; run `fedge-agent doctor` there")

@@ -8,7 +8,7 @@ work/JOB/code/      the job's folder
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -17,7 +17,8 @@ from fedge import bundle
 from fedge.blob import INLINE_BYTES, WHOLE_BYTES, Blob
 from fedge.errors import BadInput
 from fedge.files import sync, write_durably
-from fedge.settings import parse_toml
+from fedge.privacy.settings import Privacy
+from fedge.settings import parse_toml, validate
 from fedge.v1.fleet_pb2 import Assignment, Result
 from fedge_agent.kept import Kept
 
@@ -32,6 +33,7 @@ class Code:
     name: str
     task: str
     dataset: str
+    privacy: Privacy = field(default_factory=Privacy)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class JobFolder:
         self._finished: dict[str, Finished] = {}
         # Old files end up as these, to be written over by the next download and the next result.
         self.spare_blob = self._root / "spare"
+        # A result once it has been clipped or masked.
+        self.guarded = self._root / "guarded"
         self.outputs = {"result": self._root / "result", "kept": self._root / "kept"}
 
     def has(self, digest: str) -> bool:
@@ -147,13 +151,14 @@ class JobFolder:
 
 
 def unpack_code(packed: Blob, folder: Path) -> Code:
-    """The task and dataset are read from the bundle, so that the hash that an owner approves covers them."""
+    """The task, dataset and privacy are read from the bundle, so that the hash that an owner approves covers them."""
     shutil.rmtree(folder, ignore_errors=True)
     bundle.unpack(packed, folder)
     job = parse_toml((folder / "job.toml").read_bytes(), "job.toml")
     if not all(isinstance(job.get(key), str | int) for key in ("name", "task", "dataset")):
         raise BadInput("job.toml lacks a name, a task or a dataset")
-    return Code(folder, packed.digest, str(job["name"]), str(job["task"]), str(job["dataset"]))
+    privacy = validate(Privacy, job.get("privacy", {}), "job.toml: privacy")
+    return Code(folder, packed.digest, str(job["name"]), str(job["task"]), str(job["dataset"]), privacy)
 
 
 def _stem(assignment: Assignment) -> str:

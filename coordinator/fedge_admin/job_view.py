@@ -22,8 +22,26 @@ def headline(job: View) -> str:
 def describe(job: View, shown_rounds: int = _SHOWN_ROUNDS) -> str:
     best = job["best"] and f"; the best is round {job['best']['round']} ({cell(job['best']['value'])})"
     lines = [headline(job), f"{job['round']} of {job['total_rounds']} rounds{best or ''}", f"hash {job['hash']}"]
-    lines += _totals(job["summary"]) if job["rounds"] and "summary" in job else []
+    lines += _totals(job["summary"]) if job["rounds"] and "summary" in job and not is_secret(job) else []
+    lines += privacy_line(job)
     return "\n".join([*lines, *filter(None, [_rounds(job, shown_rounds), *_method(job)])])
+
+
+def is_secret(job: View) -> bool:
+    """Whether its rounds leave out who took part, and all that would tell."""
+    return bool(job.get("privacy", {}).get("secret_sample"))
+
+
+def privacy_line(job: View) -> list[str]:
+    privacy = job.get("privacy", {})
+    parts = ["secure aggregation"] if privacy.get("secure_aggregation") else []
+    if "epsilon" in privacy:
+        budget = f" of {privacy['budget']:g}" if privacy["budget"] else ""
+        parts.append(f"epsilon {privacy['epsilon']:.3g}{budget} spent, at delta {privacy['delta']:g}")
+        parts += [f"noise {privacy['noise']:.3g}"] if "noise" in privacy else []
+        parts += [f"{privacy['epsilon_without_sampling']:.3g} if the samples became known"] if is_secret(job) else []
+        parts += ["pooled facts are public"] if privacy["public_facts"] else []
+    return [f"privacy: {'; '.join(parts)}"] if parts else []
 
 
 def follow(views: Iterable[View]) -> View:
@@ -48,7 +66,9 @@ def _nested(value: Any) -> str:
 
 
 def _shown(job: View, record: View) -> dict[str, Any]:
-    return {name: v for name, v in record["metrics"].items() if name not in _FINER_METRICS or name == job.get("metric")}
+    return {
+        name: v for name, v in record["metrics"].items() if name not in _FINER_METRICS or name == job.get("metric")
+    } | {name: value for name, value in record.get("privacy", {}).items() if name == "epsilon"}
 
 
 def _rounds(job: View, most: int) -> str:
@@ -56,7 +76,7 @@ def _rounds(job: View, most: int) -> str:
     metrics = list(dict.fromkeys(name for record in records for name in _shown(job, record)))
     rows = [
         {
-            **record["metrics"],
+            **_shown(job, record),
             "round": record["round"],
             "agents": len(record["agents"]),
             "time": text.duration(record["seconds"]),
@@ -66,7 +86,8 @@ def _rounds(job: View, most: int) -> str:
         for record in records
     ]
     rejections = [line for record in records for line in _rejections(record)][-_SHOWN_ROUNDS:]
-    return "\n".join([table(rows, ["round", "agents", *metrics, "time", "up", "down"]), *rejections])
+    columns = ["round", *metrics, "time"] if is_secret(job) else ["round", "agents", *metrics, "time", "up", "down"]
+    return "\n".join([table(rows, columns), *rejections])
 
 
 def _rejections(record: View) -> list[str]:
@@ -77,7 +98,8 @@ def _append(views: Iterable[View]) -> View:
     shown, last_wait = 0, ""
     for job in views:
         for record in job["rounds"][shown:]:
-            agents, metrics = text.count(len(record["agents"]), "agent"), cell(_shown(job, record))
+            agents = "a secret sample" if is_secret(job) else text.count(len(record["agents"]), "agent")
+            metrics = cell(_shown(job, record))
             number, seconds = f"{record['round']}/{job['total_rounds']}", text.duration(record["seconds"])
             note(f"round {number}: {agents}, {seconds}, {metrics}")
             for line in _rejections(record)[:_SHOWN_ROUNDS]:

@@ -1,5 +1,6 @@
 """A coordinator in one tar file, and back."""
 
+import json
 import shutil
 import tarfile
 import tempfile
@@ -20,9 +21,10 @@ from fedge_coordinator.cluster import credentials
 from fedge_coordinator.cluster.credentials import Cluster
 from fedge_coordinator.cluster.destination import Destination
 from fedge_coordinator.installation import ADMIN_PROFILE, local_user, open_store
-from fedge_coordinator.store import sqlite
+from fedge_coordinator.store import ledger, sqlite
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import Database, Outage
+from fedge_coordinator.store.jobs import JobStore
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.store.snapshot import snapshot
 from fedge_coordinator.trust import authority
@@ -76,6 +78,8 @@ def restore(source: Path, state_dir: Path, cluster: Cluster | None = None) -> Re
             made = members.audit(1)[0].time
             with _what_is_replaced(state_dir, destination) as current:
                 revoked_again = _carry_over(current, restored.database)
+                is_later = current and revoked_again is not None and MemberStore(current).audit(1)[0].time >= made
+                _keep_privacy_spent(current if is_later else None, restored)
             members.note(local_user(), "restore", source.name)
             still_trusted = [member.name for member in members.all() if not member.revoked]
             if destination:
@@ -140,6 +144,18 @@ def _carry_over(current: Database | None, restored: Database) -> list[str] | Non
             members.revoke(known or members.add(member, local_user(), "restore"), local_user())
             revoked_again.append(member.name)
     return None if later is None else revoked_again
+
+
+def _keep_privacy_spent(later: Database | None, restored: BlobStore) -> None:
+    """Where it is unknown how far a job got after the backup, it is charged as if it had run to its end."""
+    with suppress(DBAPIError):
+        if later:
+            return ledger.carry_over(later, restored.database)
+    jobs = JobStore(restored)
+    for job in (job for job in jobs.all() if job.state not in ("completed", "aborted")):
+        if not ledger.assume_released(restored.database, job.id, json.loads(job.settings)["rounds"]):
+            jobs.set_state(job.id, "aborted", "it may have spent its privacy budget after the backup that was restored")
+    return None
 
 
 def _swap_in(staged: Path, state_dir: Path) -> Path | None:

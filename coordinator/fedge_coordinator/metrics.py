@@ -34,6 +34,8 @@ AGENTS = Gauge("fedge_agents", "Enrolled agents by state.", ["state"])
 JOB_ROUND = Gauge("fedge_job_round", "The last round committed.", ["job_name"])
 JOB_COMMITTED = Gauge("fedge_job_last_commit_timestamp_seconds", "When it was committed.", ["job_name"])
 JOB_METRIC = Gauge("fedge_job_metric", "The latest pooled value of each metric.", ["job_name", "metric"])
+EPSILON = Gauge("fedge_job_privacy_epsilon", "The differential privacy spent.", ["job_name"])
+EPSILON_BUDGET = Gauge("fedge_job_privacy_epsilon_budget", "The most that may be spent.", ["job_name"])
 EXPIRY = Gauge("fedge_certificate_expiry_timestamp_seconds", "The first expiry among each kind of holder.", ["holder"])
 DISK_FREE = Gauge("fedge_disk_free_bytes", "Room on the state folder's disk.")
 STORAGE_PAUSED = Gauge("fedge_jobs_paused_by_storage", "Jobs that wait for the disk or the database.")
@@ -47,7 +49,7 @@ MODEL_DEVICES = Gauge("fedge_model_devices", "Devices, by how far they are with 
 
 for _metric, _values in (
     (ROLLOUTS, ("promoted", "canary_passed", "canary_failed", "rolled_back")),
-    (PHASE_SECONDS, ("describe", "initialise", "train", "reduce", "evaluate", "commit")),
+    (PHASE_SECONDS, ("describe", "initialise", "train", "masking", "reduce", "evaluate", "commit")),
     (PAYLOAD_BYTES, ("up", "down")),
     (REJECTIONS, tuple(_REJECTIONS)),
     (ENROLMENTS, ("issued", "refused", "limited")),
@@ -65,6 +67,8 @@ def count_round(job_name: str, record: Mapping[str, Any]) -> None:
     PAYLOAD_BYTES.labels("down").inc(record["bytes_down"])
     JOB_ROUND.labels(job_name).set(record["round"])
     JOB_COMMITTED.labels(job_name).set_to_current_time()
+    if "privacy" in record:
+        EPSILON.labels(job_name).set(record["privacy"]["epsilon"])
     for rejection in record["rejected"]:
         REJECTIONS.labels(next(kind for kind, words in _REJECTIONS.items() if words in rejection["reason"])).inc()
     names = _metric_names.setdefault(job_name, set())

@@ -37,7 +37,9 @@ class Transfer(Settings):
 
 
 def codec_for(job: "Job", number: int, direction: Literal["up", "down"]) -> Codec | None:
-    """None for exact."""
+    """None for exact. The daemon clips and masks whole updates."""
+    if direction == "up" and job.privacy.is_on:
+        return None
     match job.transfer.compression:
         case "auto" if job.method.coarsest_step:
             step = min(

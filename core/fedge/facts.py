@@ -15,7 +15,7 @@ from fedge.text import listing
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 16
-_ADD, _UNITE, _ALIKE = "$add", "$unite", "$alike"
+ADD, UNITE, ALIKE = "$add", "$unite", "$alike"
 
 
 @dataclass(frozen=True)
@@ -32,28 +32,28 @@ class Alike:
 def encode(value: Any, key: str = "describe()") -> Any:
     """`value` as JSON types, with each list marked by how it pools."""
     if isinstance(value, Alike):
-        return {_ALIKE: dict(value.kinds), "noun": value.noun, "advice": value.advice}
+        return {ALIKE: dict(value.kinds), "noun": value.noun, "advice": value.advice}
     if hasattr(value, "tolist"):
-        return {_ADD: value.tolist()} if value.ndim and not _is_text(value.tolist()) else encode(value.tolist(), key)
+        return {ADD: value.tolist()} if value.ndim and not _is_text(value.tolist()) else encode(value.tolist(), key)
     if isinstance(value, Mapping):
         return {_escaped(str(name)): encode(item, f"an entry of {key}") for name, item in value.items()}
     if isinstance(value, set | frozenset | list | tuple):
         items = [item.item() if hasattr(item, "item") else item for item in value]
         if isinstance(value, set | frozenset) or _is_text(items):
-            return {_UNITE: sorted(set(items))}
+            return {UNITE: sorted(set(items))}
         if all(isinstance(item, int) for item in items):
             raise FedgeError(
                 f"{key} is a list of whole numbers, which could be labels or counts: "
                 "return a set to unite them across devices, or a NumPy array to add them"
             )
-        return {_ADD: items}
+        return {ADD: items}
     return value
 
 
 def decode(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    for marker in value.keys() & {_ADD, _UNITE, _ALIKE}:
+    for marker in value.keys() & {ADD, UNITE, ALIKE}:
         return value[marker]
     return {name.removeprefix("$"): decode(item) for name, item in value.items()}
 
@@ -72,12 +72,12 @@ def pool(by_agent: Mapping[str, Any], key: str = "describe()", depth: int = 0) -
     values = list(present.values())
     if not isinstance(first, dict):
         return _add(values) if _form(first) == "number" else first
-    if _UNITE in first:
-        return {_UNITE: sorted({item for value in values for item in value[_UNITE]}, key=_numbers_first)}
-    if _ALIKE in first:
-        return first | {_ALIKE: _alike({agent: dict(value[_ALIKE]) for agent, value in present.items()}, first)}
-    if _ADD in first:
-        return {_ADD: _add([value[_ADD] for value in values])}
+    if UNITE in first:
+        return {UNITE: sorted({item for value in values for item in value[UNITE]}, key=_numbers_first)}
+    if ALIKE in first:
+        return first | {ALIKE: _alike({agent: dict(value[ALIKE]) for agent, value in present.items()}, first)}
+    if ADD in first:
+        return {ADD: _add([value[ADD] for value in values])}
     return {
         name: pool({agent: value.get(name) for agent, value in present.items()}, f"{key}[{name!r}]", depth + 1)
         for name in dict.fromkeys(name for value in values for name in value)
@@ -114,7 +114,7 @@ def _numbers_first(item: Any) -> tuple[bool, Any]:
 def _form(value: Any) -> Any:
     """What must be equal in two values for them to be pooled."""
     if isinstance(value, dict):
-        return _form(value[_ADD]) if _ADD in value else (dict, _UNITE in value, _ALIKE in value)
+        return _form(value[ADD]) if ADD in value else (dict, UNITE in value, ALIKE in value)
     if isinstance(value, list):
         return ["number" if isinstance(item, bool) else _form(item) for item in value]
     return (value,) if isinstance(value, str | bool) else "number"

@@ -11,6 +11,7 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from fedge.compression import Transfer
 from fedge.methods import choose_method
 from fedge.methods.base import Method
+from fedge.privacy.settings import Privacy
 from fedge.settings import AnyCase, Name, Seconds, Settings, parse_toml, validate
 from fedge.tasks import BUILT_IN
 from fedge.text import listing
@@ -128,6 +129,7 @@ class Job(Settings):
     train: Train = Train()
     method: SerializeAsAny[Method] = Field({}, validate_default=True)
     transfer: Transfer = Transfer()
+    privacy: Privacy = Privacy()
     evaluate: Evaluate = Evaluate()
     params: dict[str, Any] = {}
 
@@ -155,6 +157,7 @@ class Job(Settings):
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
         self.method.check_job(self)
+        self.privacy.check_job(self)
         if self.task in BUILT_IN:
             self._check_built_in_params()
         if self.agents.per_round and self.agents.per_round < self.method.fewest_agents:
@@ -172,6 +175,11 @@ class Job(Settings):
     @property
     def private(self) -> list[str]:
         return [*self.model.private, *self.method.private]
+
+    @property
+    def samples_in_secret(self) -> bool:
+        """A secure sum needs enough agents, so who is in it depends on who else was drawn, and earns nothing."""
+        return self.privacy.is_differential and bool(self.agents.per_round) and not self.privacy.secure_aggregation
 
     def with_files(self, files: Mapping[str, bytes]) -> Self:
         """The job once its method has read what it needs from the job's folder."""

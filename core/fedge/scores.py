@@ -6,6 +6,7 @@ Statistics are tables of sums, keyed by class, by output column or by a fine bin
 import json
 import math
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,17 @@ def metrics(statistics: Statistics) -> dict[str, float | None]:
         found |= _ranking_metrics(statistics) if "positives" in statistics else {}
         found |= _regression_metrics(statistics) if statistics.get("rows") else {}
     return {name: float(value) if math.isfinite(value) else None for name, value in found.items()}
+
+
+def changed(statistics: Statistics, reported: Mapping[str, float]) -> set[str]:
+    """The metrics that a task's own `evaluate` changed or left out."""
+
+    def differ(expected: float | None, value: float | None) -> bool:
+        if expected is None or value is None:
+            return expected != value
+        return not math.isclose(expected, value, rel_tol=1e-6, abs_tol=1e-9)
+
+    return {name for name, expected in metrics(statistics).items() if differ(expected, reported.get(name))}
 
 
 def encode(statistics: Statistics | None) -> bytes:

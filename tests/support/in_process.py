@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 import fedge
 from fedge.blob import Blob
 from fedge.job import parse_job
-from fedge.methods.exchange import Ask, Compute, Computed, Reply
+from fedge.methods.exchange import Ask, Compute, Computed, Replies, Reply
 from fedge.worker.messages import Request, Setup
 from fedge.worker.runner import TaskRunner
 from fedge.worker.site import Site
@@ -77,7 +77,7 @@ class Run:
             if isinstance(step, Ask):
                 self.asks.append(step)
                 agents = self._present(step.round) if step.round else self.sites
-                answer = [self._answer(step, agent) for agent in sorted(agents) if not step.only or agent in step.only]
+                answer = Replies(self._answer(step, a) for a in sorted(agents) if not step.only or a in step.only)
             elif isinstance(step, Compute):
                 answer = self._compute(step)
             else:

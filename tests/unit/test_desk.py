@@ -28,7 +28,7 @@ def answer_to(tmp_path, **fields):
     async def ask():
         sent = asyncio.Queue()
         connection = SimpleNamespace(lost=asyncio.Future(), send=sent.put_nowait)
-        desk = Desk(tmp_path / "state", Config, Limits(tmp_path / "usage"), workers=None)
+        desk = Desk(tmp_path / "state", Config, Limits(tmp_path / "usage"), workers=None, identity=None)
         desk.take(connection, pb.CoordinatorMessage(assignment=pb.Assignment(bundle=code, **usual | fields)))
         return (await asyncio.wait_for(sent.get(), 10)).failure
 

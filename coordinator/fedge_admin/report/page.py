@@ -10,7 +10,7 @@ from typing import Any
 from fedge import text
 from fedge.methods.topology import in_order
 from fedge_admin import curves
-from fedge_admin.job_view import View
+from fedge_admin.job_view import View, is_secret, privacy_line
 from fedge_admin.output import cell
 from fedge_admin.report import charts
 
@@ -22,14 +22,14 @@ def render(job: View) -> str:
     about = (
         f"job {job['id']}, {job['method']} on {job['dataset']}, submitted {job['submitted']} by {job['submitted_by']}"
     )
-    parts = (_tiles, _curves, _importance, _time, _agents, _rejections)
+    parts = (_tiles, _curves) if is_secret(job) else (_tiles, _curves, _importance, _time, _agents, _rejections)
     sections = [part(job) for part in parts] if job["rounds"] else []
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{name}: fedge report</title><style>{style}</style></head>
 <body><h1>{name}</h1><p><b>{escape(job["state"].capitalize())}:</b> {escape(job["reason"])}</p>
-<p class="quiet">{escape(about)}</p>
+<p class="quiet">{escape(about)}</p>{"".join(f"<p>{escape(line)}</p>" for line in privacy_line(job))}
 {"".join(sections) or "<p>No round has been committed yet.</p>"}
 </body></html>
 """
@@ -40,11 +40,11 @@ def _tiles(job: View) -> str:
     tiles = {
         "rounds": f"{job['round']} of {job['total_rounds']}",
         **({f"best {job['metric']}, in round {best['round']}": cell(best["value"])} if best else {}),
-        "agents": str(len(summary["agents"])),
         "time": text.duration(summary["seconds"]),
-        "sent by agents": text.size(summary["bytes_up"]),
-        "sent to agents": text.size(summary["bytes_down"]),
     }
+    if not is_secret(job):
+        tiles["agents"] = str(len(summary["agents"]))
+        tiles |= {"sent by agents": text.size(summary["bytes_up"]), "sent to agents": text.size(summary["bytes_down"])}
     return f"<dl>{''.join(f'<div><dt>{escape(key)}</dt><dd>{value}</dd></div>' for key, value in tiles.items())}</dl>"
 
 
@@ -87,7 +87,7 @@ def _agents(job: View) -> str:
     for record in job["rounds"]:
         for agent in record["agents"]:
             counted[agent].append(record["round"])
-            seconds[agent].append(record["sites"][agent]["seconds"])
+            seconds[agent] += [site["seconds"]] if "seconds" in (site := record["sites"].get(agent, {})) else []
         for agent in {each["agent"] for each in record["rejected"]}.difference(record["agents"]):
             missed[agent].append(record["round"])
         for agent, site in record["sites"].items():
@@ -97,7 +97,7 @@ def _agents(job: View) -> str:
     reported = dict.fromkeys(name for values in latest.values() for name in values)
     columns = sorted(reported, key=lambda name: name not in ("samples", "contacts", job["metric"]))[:_MOST_COLUMNS]
     rows = []
-    for agent in in_order({*latest, *missed}):
+    for agent in in_order({*latest, *missed, *counted}):
         times = [text.duration(pick(seconds[agent])) if seconds[agent] else "-" for pick in (median, max)]
         figures = [len(counted[agent]), len(missed[agent]), *times, *map(latest[agent].get, columns)]
         strip = charts.strip(counted[agent], missed[agent], job["round"])

@@ -20,6 +20,8 @@ MOST_ALONE = 20
 async def compare(stage: Stage, federated: Run, options: Options) -> dict[str, Any]:
     """The last round's metrics. Each agent's test data is scored by the model that the agent would end up with."""
     job, shared = federated.job, {reply.agent: reply for reply in federated.evaluations}
+    if job.privacy.is_on:
+        return {"error": "[privacy] hides each agent's scores; compare without it"}
     if not shared:
         return {"error": "no agent has test data to compare on"}
 

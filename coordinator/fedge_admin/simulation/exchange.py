@@ -10,6 +10,7 @@ from fedge.job import Job
 from fedge.methods.exchange import Ask, Replies
 from fedge_admin.simulation.fleet import Done, VirtualFleet
 from fedge_coordinator.rounds import gather
+from fedge_coordinator.rounds.once import gather_for
 from fedge_coordinator.rounds.record import Tally
 
 # An agent that drops out comes back this long after the job's patience ran out, if the round still needs it.
@@ -24,7 +25,7 @@ class _Start:
 class Exchange:
     def __init__(self, fleet: VirtualFleet, job: Job, agents: list[str], ask: Ask, tally: Tally) -> None:
         self._fleet, self._agents, self._ask, self._tally = fleet, agents, ask, tally
-        self._gather = gather.Gather(job, ask)
+        self._gather = gather_for(job, ask)
         self._heartbeat, self._outage = job.agents.patience * 0.9, job.agents.patience + OUTAGE_SECONDS
         self._events: list[tuple[float, int, gather.Event | _Start | Done]] = []
         self._order = itertools.count()

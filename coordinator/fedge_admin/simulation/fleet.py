@@ -4,19 +4,25 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.methods.exchange import Ask, Reply
+from fedge.privacy import MASKING
+from fedge.privacy.guard import Guard
+from fedge.privacy.settings import Privacy
 from fedge.worker.messages import Fault, Request, WorkFailed
 from fedge_admin.simulation.options import Conditions
-from fedge_admin.simulation.pool import Pool
 from fedge_admin.simulation.scratch import Scratch
+from fedge_admin.simulation.stage import Stage
 from fedge_coordinator.rounds.gather import Delivered, Failed
 
 T = TypeVar("T")
+
+_NO_DESCRIPTION = Blob.of(b'{"facts": null, "input": null}')
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +37,16 @@ class Done:
 
 
 class VirtualFleet:
-    def __init__(self, pool: Pool, scratch: Scratch, conditions: Conditions, bundle: Blob) -> None:
+    def __init__(self, stage: Stage, privacy: Privacy, scratch: Scratch, conditions: Conditions) -> None:
         self.conditions, self.now = conditions, 0.0
         self.kept: dict[str, Blob] = {}
         # Who has dropped out of this round.
         self.away: set[str] = set()
-        self._pool, self._scratch, self._bundle = pool, scratch, bundle
+        self._pool, self._scratch, self._bundle = stage.pool, scratch, stage.files.bundle
+        agents, split = stage.population.agents, stage.population.split
+        # Where items are dealt out, describe() reads the whole dataset, so every further agent would count it again.
+        self.sole_describer = agents[0] if split and split.deals_items else None
+        self._privacy, self._guard_of = privacy, cache(lambda agent: Guard(privacy, agent, lambda: None))
         # Work that an asynchronous exchange left running: the round that it was asked in, when it ends, and how.
         self.unfinished: dict[str, tuple[int, float, Done]] = {}
         self._downloaded: dict[str, dict[str, str]] = {}
@@ -54,34 +64,43 @@ class VirtualFleet:
         return [*self.kept.values(), *payloads, *(done.kept for done in waiting if done.kept)]
 
     async def _work(self, agent: str, ask: Ask) -> Done:
-        inputs = ask.inputs_of(agent)
+        inputs, request = ask.inputs_of(agent), Request(ask.kind, ask.round, dict(ask.options), agent)
         down = self._download(agent, ask, {"bundle": self._bundle, **inputs})
-        inputs |= {"kept": self.kept[agent]} if agent in self.kept else {}
+        try:
+            reply, kept = await self._reply(request, ask, inputs)
+            seconds = reply.seconds
+            # Differential privacy allows no evaluation on a real fleet, and here it is what the user wants to see.
+            is_exempt = self._privacy.is_differential and ask.kind == "evaluate"
+            if self._privacy.is_on and ask.kind != MASKING and not is_exempt:
+                reply = self._guard_of(agent).release(request, inputs.get("model"), reply, self._scratch.new_file())
+        except FedgeError as error:
+            # A real agent would decline and wait for its owner, and a virtual one has none.
+            reason = error.in_full if isinstance(error, WorkFailed) else str(error)
+            if isinstance(error, WorkFailed) and error.fault == Fault.UNFIT:
+                raise FedgeError(reason) from None
+            return Done(agent, Failed(agent, reason), self.conditions.link_seconds(down), down)
+        up = reply.payload.size
+        return Done(agent, _checked(ask, reply), seconds + self.conditions.link_seconds(down + up), down, up, kept)
+
+    async def _reply(self, request: Request, ask: Ask, inputs: dict[str, Blob]) -> tuple[Reply, Blob | None]:
+        agent = request.agent
+        if ask.kind == MASKING:
+            answer = self._guard_of(agent).answer(ask.options, inputs.get("letter"), self._scratch.new_file())
+            return Reply(agent, 0, {}, 0, answer), None
+        if ask.kind == "describe" and self.sole_describer not in (None, agent):
+            return Reply(agent, 0, {}, 0, _NO_DESCRIPTION), None
+        inputs = inputs | ({"kept": self.kept[agent]} if agent in self.kept else {})
         files = {name: self._scratch.on_disk(blob) for name, blob in inputs.items()}
         outputs = {name: self._scratch.output(f"{name} of {ask.kind}") for name in ("result", "kept")}
-        try:
-            report, measured = await self._pool.call(
-                Request(ask.kind, ask.round, dict(ask.options), agent), files, outputs
-            )
-        except WorkFailed as error:
-            # A real agent would decline and wait for its owner, and a virtual one has none.
-            if error.fault == Fault.UNFIT:
-                raise FedgeError(error.in_full) from None
-            return Done(agent, Failed(agent, error.in_full), self.conditions.link_seconds(down), down)
+        report, measured = await self._pool.call(request, files, outputs)
         payload, kept = _unhashed(outputs["result"]), _unhashed(outputs["kept"])
         working = self.conditions.work_seconds(agent, ask, report.samples, measured)
-        outcome = _checked(ask, Reply(agent, report.samples, report.metrics, working, payload))
-        return Done(
-            agent,
-            outcome,
-            working + self.conditions.link_seconds(down + payload.size),
-            down,
-            payload.size,
-            kept if kept.size else None,
-        )
+        return Reply(agent, report.samples, report.metrics, working, payload), kept if kept.size else None
 
     def _download(self, agent: str, ask: Ask, blobs: dict[str, Blob]) -> int:
         """Only counted: a patch gives a real agent the very model that a virtual one reads in place."""
+        if ask.kind == MASKING:
+            return sum(blob.size for name, blob in blobs.items() if name != "bundle")
         has = self._downloaded.get(agent, {})
         self._downloaded[agent] = {name: blob.digest for name, blob in blobs.items()}
         missing = {name: blob for name, blob in blobs.items() if blob.digest not in has.values()}

@@ -13,7 +13,9 @@ from fedge_admin.simulation.exchange import Exchange
 from fedge_admin.simulation.fleet import VirtualFleet
 from fedge_admin.simulation.options import Conditions, Options
 from fedge_admin.simulation.stage import Stage
+from fedge_coordinator.rounds.budget import Spend, privacy_view
 from fedge_coordinator.rounds.plan import Checkpoint, Commit, plan_job
+from fedge_coordinator.rounds.protecting import Protection
 from fedge_coordinator.rounds.record import Tally
 
 
@@ -25,12 +27,14 @@ class Run:
         # Round 0, the last round, and the best by the job's metric.
         self.checkpoints: dict[str, Checkpoint] = {}
         self._stage, self._agents, self._scratch = stage, agents, stage.new_scratch()
-        self.fleet = VirtualFleet(stage.pool, self._scratch, Conditions(options, job, agents), stage.files.bundle)
+        self.fleet = VirtualFleet(stage, job.privacy, self._scratch, Conditions(options, job, agents))
         self._tally, self._committed_at = Tally(), (time.monotonic(), 0.0)
 
     async def play(self, first: Checkpoint | None = None, on_step: Callable[[str], None] = lambda kind: None) -> str:
         """From the start, or from another run's `first` weights. Returns why it is complete, or raises FedgeError."""
-        plan = plan_job(self.job, first, first.blobs["schema"] if first else None, self._scratch.new_file)
+        new_file = self._scratch.new_file
+        protection = Protection(self.job, new_file, rehearsal=True)
+        plan = plan_job(self.job, first, first.blobs["schema"] if first else None, new_file, protection)
         answer: Any = None
         try:
             while True:
@@ -48,17 +52,23 @@ class Run:
         except FedgeError as error:
             raise FedgeError(f"round {self.round}: {error}" if self.round else str(error)) from None
 
+    def privacy(self) -> dict[str, Any]:
+        terms = self.records[-1].get("privacy") if self.records else None
+        own = Spend(terms["noise"], terms["sampling"], len(self.records)) if terms else None
+        return privacy_view(self.job, own, [own] if own else [])
+
     def exported(self) -> tuple[int, dict[str, Blob]]:
         """The round that an export gives, and what a worker needs for it."""
         chosen = self.checkpoints.get("best", self.checkpoints["last"])
         return chosen.round, {"schema": self.checkpoints["first"].blobs["schema"], "model": chosen.blobs["model"]}
 
     async def _ask(self, ask: Ask) -> Replies:
-        agents, split = self._agents, self._stage.population.split
-        if ask.kind == "describe" and split and split.deals_items:
-            # describe() reads the whole dataset, so every further agent would count it again.
-            agents, ask = agents[:1], replace(ask, quorum=1)
-        return await Exchange(self.fleet, self.job, agents, ask, self._tally).run()
+        ask = (
+            replace(ask, sampled=False, quorum=len(self._agents))
+            if ask.kind == "describe" and self.fleet.sole_describer
+            else ask
+        )
+        return await Exchange(self.fleet, self.job, self._agents, ask, self._tally).run()
 
     def _commit(self, commit: Commit) -> dict[str, Blob]:
         checkpoint, now = commit.checkpoint, (time.monotonic(), self.fleet.now)
@@ -81,4 +91,8 @@ class Run:
 
 
 def for_one_agent(job: Job) -> Job:
-    return job.model_copy(update={"agents": job.agents.model_copy(update={"min": 1, "deadline": None})})
+    """One agent's sum would be its update, so there is no secure aggregation."""
+    agents = job.agents.model_copy(update={"min": 1, "deadline": None, "per_round": None})
+    return job.model_copy(
+        update={"agents": agents, "privacy": job.privacy.model_copy(update={"secure_aggregation": False})}
+    )

@@ -110,6 +110,7 @@ def _view(job_id: str, started: str, stage: Stage, run: Run, state: str, reason:
         "workers": len(stage.pool),
         "virtual_seconds": round(run.fleet.now, 6),
         "rounds": list(run.records),
+        **({"privacy": run.privacy()} if run.job.privacy.is_on else {}),
     }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fedge.blob import INLINE_BYTES, Blob
 from fedge.job import Job
-from fedge.methods.exchange import Ask
+from fedge.methods.exchange import Ask, fingerprint
 from fedge.tasks import task_version
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
@@ -39,8 +39,8 @@ class Assignments:
         """A function of the work alone, so that after a restart agents see that they have done it already."""
         ask = self._ask.of(agent)
         if ask.round not in self._ids:
-            work = (self._context.id, ask.round, ask.kind, [blob.digest for blob in ask.inputs.values()], ask.options)
-            self._ids[ask.round] = Blob.of(json.dumps(work).encode()).digest[:24]
+            digests = [blob.digest for blob in ask.inputs.values()]
+            self._ids[ask.round] = fingerprint(self._context.id, ask.round, ask.kind, digests, ask.options)
         return self._ids[ask.round]
 
     def message(self, session: Session) -> pb.CoordinatorMessage:
@@ -59,7 +59,8 @@ class Assignments:
             options=json.dumps(ask.options),
             max_result_bytes=ask.max_reply_bytes,
             max_riding_bytes=self._max_riding_bytes,
-            kept_round=context.kept_rounds.get(agent, 0),
+            # Who was in a secret sample is not stored, so each goes on from whatever it kept last.
+            kept_round=ask.round - 1 if ask.draw else context.kept_rounds.get(agent, 0),
             stall_seconds=context.job.agents.stall,
             protocol=PROTOCOL,
             task_version=task_version(context.job.task),

@@ -14,6 +14,7 @@ from fedge.v1 import fleet_pb2 as pb
 from fedge_coordinator.live.assignments import Assignments, JobContext
 from fedge_coordinator.live.fleet import Fleet, Session
 from fedge_coordinator.rounds import gather
+from fedge_coordinator.rounds.once import gather_for
 from fedge_coordinator.rounds.record import Tally
 
 # Small replies stay in memory up to this much in all, and are spooled like large ones after that.
@@ -27,7 +28,7 @@ class Exchange:
         self.context, self.ask, self.tally = context, ask, tally
         max_riding_bytes = min(WHOLE_BYTES, _MAX_BYTES_IN_MEMORY // max(len(fleet.sessions), 1))
         self.gather, self.assignments = (
-            gather.Gather(context.job, ask),
+            gather_for(context.job, ask),
             Assignments(context, ask, tally, max_riding_bytes),
         )
         self._fleet, self._loop = fleet, asyncio.get_running_loop()
@@ -152,7 +153,8 @@ class Exchange:
                 for agent in (agent for agent in agents if agent not in self._already_asked):
                     self._fleet.send(agent, self.assignments.message(self._fleet.sessions[agent]))
             case gather.Reject(agent, reason):
-                self.context.on_rejection(agent, reason)
+                if not self.ask.draw:
+                    self.context.on_rejection(agent, reason)
                 self._withdraw(agent, reason)
             case gather.GiveUp(reason):
                 self.fail(FedgeError(reason))

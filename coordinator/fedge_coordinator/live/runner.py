@@ -27,7 +27,9 @@ from fedge_coordinator.live.fleet import Fleet
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.spool import Spool
 from fedge_coordinator.live.workshop import Workshop
+from fedge_coordinator.rounds.budget import Spend, epsilon
 from fedge_coordinator.rounds.plan import INITIALISE, Commit, Plan, plan_job
+from fedge_coordinator.rounds.protecting import Protection
 from fedge_coordinator.rounds.record import Tally
 from fedge_coordinator.store.database import storage_trouble
 from fedge_coordinator.store.jobs import JobStore, StoredJob
@@ -132,7 +134,14 @@ class JobRunner:
         self._kept_rounds = {agent: record["round"] for record in store.records(job_id) for agent in record["agents"]}
         self._spool = Spool(self._with.spool / job_id)
         context = JobContext(job_id, self.job, first["bundle"], self._spool, self._kept_rounds, self._note_rejection)
-        return plan_job(self.job, last, first.get("schema"), self._spool.new_file), context
+        if (rules := self.job.privacy).is_differential:
+            metrics.EPSILON.labels(self.job.name).set(epsilon(store.spent(job_id).values(), rules.delta))
+            metrics.EPSILON_BUDGET.labels(self.job.name).set(rules.epsilon or math.inf)
+        protection = Protection(self.job, self._spool.new_file, self._spent_elsewhere)
+        return plan_job(self.job, last, first.get("schema"), self._spool.new_file, protection), context
+
+    def _spent_elsewhere(self) -> list[Spend]:
+        return [spend for job_id, spend in self._with.store.spent(self.stored.id).items() if job_id != self.stored.id]
 
     def _advance(self, plan: Plan, answer: Any) -> Ask | Compute | str:
         """Run the plan, committing what it says to, until it needs agents or a worker, or says why it is complete."""
@@ -157,8 +166,9 @@ class JobRunner:
             metrics.count_round(self.job.name, record)
             # Rounds of milliseconds would flood the journal.
             if record["seconds"] > 0.1 or number % 100 == 0:
-                message = "job %s: round %d committed with %d agents"
-                log.info(message, self.stored.id, number, len(commit.updates), extra=about(self.stored.id, number))
+                cohort = text.count(len(record["agents"]), "agent") if record["agents"] else "a secret sample"
+                message = "job %s: round %d committed with %s"
+                log.info(message, self.stored.id, number, cohort, extra=about(self.stored.id, number))
         else:
             self._with.job_log.add(self.stored.id, "coordinator", "first weights committed")
             # With what a warm start brought at submit.
@@ -177,7 +187,7 @@ class JobRunner:
         finally:
             self._exchange = None
         self._tally.add_rejections(ask.kind, exchange.gather.rejected)
-        if ask.kind == "train":
+        if ask.settles_updates:
             self._contributors |= {reply.agent for reply in replies}
             self._kept_rounds.update(dict.fromkeys(self._contributors, ask.round))
         return replies
@@ -212,6 +222,8 @@ class JobRunner:
         self._doing, started = doing, time.monotonic()
         yield
         seconds = time.monotonic() - started
-        metrics.PHASE_SECONDS.labels(name).observe(seconds)
+        # The time taken to combine a secret sample would tell its size.
+        if not self.job.samples_in_secret:
+            metrics.PHASE_SECONDS.labels(name).observe(seconds)
         if name in ("reduce", "commit", "initialise"):
             self._tally.coordinator_seconds += seconds

@@ -7,13 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from fedge.blob import Blob, BlobWriter
 from fedge.compression import Codec, codec_for, feeds_back, quantiser
 from fedge.job import Job
 from fedge.methods.base import Outcome
-from fedge.methods.exchange import Ask, Reply, Script
+from fedge.methods.exchange import Ask, Reply, Script, as_it_is, through
 from fedge.tensors import patch
 from fedge.tensors.layout import Layout
 from fedge.tensors.model import Model
@@ -85,13 +85,7 @@ class Compressing:
         self._is_model_shared = False
 
     def run(self, number: int, method: Script[Outcome]) -> Script[Outcome]:
-        answer: Any = None
-        try:
-            while True:
-                step = method.send(answer)
-                answer = yield self.wrap(step) if isinstance(step, Ask) else step
-        except StopIteration as end:
-            outcome: Outcome = end.value
+        outcome = yield from through(lambda ask: as_it_is(self.wrap(ask)), method)
         # Where each agent has a model of its own, as in gossip, there is no one change to send to all.
         if self._is_model_shared and (codec := codec_for(self._job, number, "down")):
             model, self.downlink = self.downlink.advance(self._model, outcome.model, codec, self._new_file)

@@ -31,6 +31,11 @@ def find_explosions(replies: Mapping[str, Reply], recent: Sequence[float], max_r
     }
 
 
+def largest_norm(recent: Sequence[float], max_ratio: float) -> float | None:
+    """The limit where only earlier rounds can be seen."""
+    return max(_SPARED_FACTOR * max(recent), median_low(recent) * max_ratio) if recent else None
+
+
 def remember(recent: Sequence[float], accepted: Sequence[Reply]) -> list[float]:
     """Add at most eight of a round's norms, evenly spaced down from its largest."""
     norms = sorted((reply.norm for reply in accepted if reply.norm), reverse=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from fedge.job import Job
 from fedge.methods.exchange import Ask, Replies, Reply
+from fedge.privacy import MASKING
 from fedge.seeds import derive_seed
 from fedge.text import count, duration, listing
 
@@ -86,13 +87,13 @@ class GiveUp:
 Event = Available | Unavailable | Alive | Delivered | Failed | Declined | Revoked | Tick
 Action = Invite | Reject | Close | GiveUp
 
-_NOUNS = {"train": "updates", "evaluate": "evaluations", "describe": "descriptions"}
+_NOUNS = {"train": "updates", "evaluate": "evaluations", "describe": "descriptions", MASKING: "masked replies"}
 
 
 class Gather:
     def __init__(self, job: Job, ask: Ask) -> None:
         self._rules, self._noun = job.agents, _NOUNS.get(ask.kind, "replies")
-        self._cohort = (job.agents.per_round if ask.sampled else None) or math.inf
+        self._cohort = ask.most or (job.agents.per_round if ask.sampled else None) or math.inf
         self._rank: Callable[[str], int] = lambda agent: derive_seed(job.seed, "cohort", ask.round, agent)
         self._ask = ask
         self._grace = 0 if ask.is_asynchronous else job.agents.grace
@@ -251,8 +252,8 @@ class Gather:
     def _invite(self, room: float, now: float) -> Invite:
         chosen = sorted(self._invitable)
         if room < len(chosen):
-            earlier = self._ask.earlier
-            chosen.sort(key=lambda agent: (agent in self.rejected, agent not in earlier, self._rank(agent)))
+            earlier, last = self._ask.earlier, self._ask.last_resort.union(self.rejected)
+            chosen.sort(key=lambda agent: (agent in last, agent not in earlier, self._rank(agent)))
             del chosen[int(room) :]
         self._invitable.difference_update(chosen)
         for agent in chosen:

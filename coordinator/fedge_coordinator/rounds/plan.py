@@ -13,13 +13,15 @@ from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.job import Job
 from fedge.methods.base import Round, check_update
-from fedge.methods.exchange import Ask, Compute, Reply, Script
+from fedge.methods.exchange import Ask, Compute, Reply, Script, through
 from fedge.tensors.layout import BadPayload
 from fedge.tensors.model import Model
+from fedge.text import count
 from fedge_coordinator.rounds import stopping
 from fedge_coordinator.rounds.compressing import Compressing, Downlink
-from fedge_coordinator.rounds.explosions import find_explosions, remember
+from fedge_coordinator.rounds.explosions import find_explosions, largest_norm, remember
 from fedge_coordinator.rounds.pooling import check_evaluation, pool_evaluations, pool_metrics
+from fedge_coordinator.rounds.protecting import TERMS, Protection
 
 STATE_PREFIX = "state."
 # A warm start's JSON blob in round 0: the earlier job's rounds, with their metrics.
@@ -48,6 +50,8 @@ class Commit:
     evaluations: Sequence[Reply] = ()
     metrics: Mapping[str, float | None] = field(default_factory=dict)
     details: Mapping[str, Any] = field(default_factory=dict)
+    # What differential privacy has cost with this round. It must be stored in the same transaction.
+    privacy: Mapping[str, Any] = field(default_factory=dict)
 
 
 Step = Ask | Compute | Commit
@@ -55,27 +59,49 @@ Step = Ask | Compute | Commit
 Plan = Generator[Step, Any, str]
 
 
-def plan_job(job: Job, last: Checkpoint | None, schema: Blob | None, new_file: Callable[[], Path]) -> Plan:
+def plan_job(
+    job: Job,
+    last: Checkpoint | None,
+    schema: Blob | None,
+    new_file: Callable[[], Path],
+    protection: Protection | None = None,
+) -> Plan:
     """Start a job, or go on from its `last` checkpoint with its `schema`. A FedgeError fails the job."""
+    protection = protection or Protection(job, new_file)
     if last is None or schema is None:
-        schema = yield from _agree_on_schema()
+        schema, roster = yield from through(protection.exchange, _agree_on_schema())
         built = yield Compute(INITIALISE, 0, {"schema": schema}, new_file())
         first = _first_weights(job, built.result, new_file)
-        stored = yield Commit(Checkpoint(0, {**first, "schema": schema}))
+        first |= protection.settle(roster, Model.of(first["model"]))
+        protection.adopt(first)
+        stored = yield Commit(Checkpoint(0, {**first, "schema": schema}), privacy=protection.statement(0))
         last, schema = Checkpoint(0, stored), stored["schema"]
+    protection.adopt(last.blobs)
     model = Model.of(last.blobs["model"])
     no_test_data: set[str] = set()
     if HISTORY in last.blobs and (earlier := json.loads(last.blobs[HISTORY].read())):
         last = replace(last, memo={"loss": earlier[-1]["metrics"].get(stopping.LOSS)})
-    while not (reason := stopping.ending(job, last.round, last.memo)):
+    while not (reason := stopping.ending(job, last.round, last.memo) or protection.exhausted(last.round + 1)):
         model = model.succeeded_by(last.blobs["model"])
-        commit = yield from _play_round(job, last, model, schema, new_file, no_test_data)
-        last = replace(commit.checkpoint, blobs=(yield commit))
+        script = _play_round(job, last, model, schema, new_file, no_test_data, protection)
+        commit = yield from through(protection.exchange, script)
+        # Another job of the same account may have spent the rest meanwhile.
+        if reason := protection.exhausted(last.round + 1):
+            break
+        last = replace(commit.checkpoint, blobs=(yield replace(commit, privacy=protection.statement(last.round + 1))))
+        if protection.noising:
+            protection.noising.check_learning(last.round >= job.rounds)
     return reason
 
 
 def _play_round(
-    job: Job, last: Checkpoint, model: Model, schema: Blob, new_file: Callable[[], Path], no_test_data: set[str]
+    job: Job,
+    last: Checkpoint,
+    model: Model,
+    schema: Blob,
+    new_file: Callable[[], Path],
+    no_test_data: set[str],
+    protection: Protection,
 ) -> Script[Commit]:
     number, norms, rules = last.round + 1, last.memo.get("norms", []), job.evaluate
     state = {name.removeprefix(STATE_PREFIX): b for name, b in last.blobs.items() if name.startswith(STATE_PREFIX)}
@@ -85,21 +111,27 @@ def _play_round(
     this = Round(number, model, state, training_at(number, model), new_file, training_at, job.seed)
     transfers = Compressing(job, model, Downlink.load(last.blobs), new_file)
     outcome = yield from transfers.run(number, job.method.run_round(this))
-    trained, metrics = {update.agent for update in outcome.updates}, pool_metrics(outcome.updates, "train_")
+    trained = {agent for update in outcome.updates for agent in update.agents}
+    metrics, details = pool_metrics(outcome.updates, "train_"), dict(outcome.details)
     memo = {**last.memo, "norms": remember(norms, outcome.updates), **stopping.judge_loss(rules, last.memo, metrics)}
-    is_last, evaluations = bool(stopping.ending(job, number, memo)), []
-    if is_last or (rules.every and number % rules.every == 0 and trained - no_test_data):
+    is_last, evaluations = bool(stopping.ending(job, number, memo) or protection.exhausted(number + 1)), []
+    if protection.allows_evaluation and (
+        is_last or (rules.every and number % rules.every == 0 and trained - no_test_data)
+    ):
         ask = transfers.wrap(job.method.evaluation(_evaluation(job, number, outcome.model, inputs, is_last), outcome))
         replies = (
             yield replace(ask, only=_quick(outcome.updates)) if job.method.is_asynchronous and not is_last else ask
         )
         evaluations = [reply for reply in replies if reply.samples]
         no_test_data.update(reply.agent for reply in replies if not reply.samples and reply.agent in trained)
+        if withheld := replies.withheld:
+            details["evaluation"] = f"withheld: {count(withheld, 'agent')} with test data cannot hide in a sum"
     metrics |= pool_evaluations(evaluations) | {n: v if math.isfinite(v) else None for n, v in outcome.metrics.items()}
     memo |= stopping.judge_metric(rules, memo, number, metrics, bool(evaluations))
     blobs = {"model": outcome.model.blob, **{STATE_PREFIX + name: blob for name, blob in outcome.state.items()}}
-    blobs |= private | transfers.downlink.to_commit()
-    return Commit(Checkpoint(number, blobs, memo), outcome.updates, evaluations, metrics, outcome.details)
+    blobs |= {name: blob for name, blob in last.blobs.items() if name == TERMS} | private
+    blobs |= transfers.downlink.to_commit()
+    return Commit(Checkpoint(number, blobs, memo), outcome.updates, evaluations, metrics, details)
 
 
 def _quick(updates: Sequence[Reply]) -> frozenset[str]:
@@ -121,15 +153,17 @@ def _first_weights(job: Job, built: Blob, new_file: Callable[[], Path]) -> dict[
     return blobs
 
 
-def _agree_on_schema() -> Script[Blob]:
+def _agree_on_schema() -> Script[tuple[Blob, list[str]]]:
+    """The schema, and the agents that it is from."""
     ask = Ask("describe", 0, max_reply_bytes=facts.MAX_BYTES, check=_check_description, sampled=False)
-    descriptions = _descriptions((yield ask))
+    descriptions = _descriptions(replies := (yield ask))
+    roster = [agent for reply in replies for agent in reply.agents]
     pooled = facts.pool({agent: description["facts"] for agent, description in descriptions.items()})
     if pooled is not None:
         # Reading the data may take the pooled facts, so the shape of an input is asked for only now.
         descriptions = _descriptions((yield replace(ask, inputs={"schema": _schema(pooled, None)}, sampled=True)))
     shapes = [description["input"] for description in descriptions.values() if description["input"]]
-    return _schema(pooled, max(shapes[:100], key=shapes.count, default=None))
+    return _schema(pooled, max(shapes[:100], key=shapes.count, default=None)), roster
 
 
 def _schema(pooled: Any, example: Any) -> Blob:
@@ -159,7 +193,9 @@ def _training(job: Job, number: int, model: Model, inputs: Mapping[str, Blob], n
         max_reply_bytes=model.blob.size,
         check=partial(check_update, model),
         screen=partial(find_explosions, recent=norms, max_ratio=job.agents.max_norm_ratio),
+        largest_norm=largest_norm(norms, job.agents.max_norm_ratio),
         quorum=job.agents.min,
+        settles_updates=True,
     )
 
 

@@ -29,7 +29,7 @@ def pool_evaluations(replies: Sequence[Reply]) -> Metrics:
     for reply in replies:
         if not (statistics := scores.decode(reply.payload.read())):
             return pool_metrics(replies)
-        changed.update(name for name, v in scores.metrics(statistics).items() if _differ(v, reply.metrics.get(name)))
+        changed |= scores.changed(statistics, reply.metrics)
         scores.add_to(total, statistics)
     return pool_metrics(replies) | {name: v for name, v in scores.metrics(total).items() if name not in changed}
 
@@ -37,9 +37,3 @@ def pool_evaluations(replies: Sequence[Reply]) -> Metrics:
 def check_evaluation(reply: Reply) -> Reply:
     scores.decode(reply.payload.read())
     return reply
-
-
-def _differ(expected: float | None, reported: float | None) -> bool:
-    if expected is None or reported is None:
-        return expected != reported
-    return not math.isclose(expected, reported, rel_tol=1e-6, abs_tol=1e-9)

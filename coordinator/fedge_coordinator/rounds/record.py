@@ -7,6 +7,9 @@ from typing import Any
 from fedge_coordinator.rounds.plan import Commit
 from fedge_coordinator.rounds.pooling import pool_metrics
 
+# Each of these would tell who, or how many, were in a secret sample.
+_SECRET = {"agents": [], "rejected": [], "bytes_up": 0, "bytes_down": 0, "time": {}, "sites": {}}
+
 
 @dataclass
 class Tally:
@@ -30,15 +33,16 @@ class Tally:
                 "metrics": pool_metrics([update], "train_"),
             }
             for update in commit.updates
+            if update.agent
         }
-        for evaluation in commit.evaluations:
+        for evaluation in (each for each in commit.evaluations if each.agent):
             site = sites.setdefault(evaluation.agent, {"metrics": {}})
             site["test_samples"] = evaluation.samples
             site["metrics"] |= pool_metrics([evaluation])
-        return {
+        record = {
             "round": commit.checkpoint.round,
             "seconds": round(seconds, 6),
-            "agents": [update.agent for update in commit.updates],
+            "agents": [agent for update in commit.updates for agent in update.agents],
             "rejected": [{"agent": agent, "reason": reason} for agent, reason in sorted(self.rejected.items())],
             "metrics": commit.metrics,
             "bytes_up": self.bytes_up,
@@ -46,7 +50,9 @@ class Tally:
             "time": self._split(commit, seconds),
             "sites": sites,
             **({"method": commit.details} if commit.details else {}),
+            **({"privacy": commit.privacy} if commit.privacy else {}),
         }
+        return record | _SECRET if commit.privacy.get("secret_sample") else record
 
     def _split(self, commit: Commit, seconds: float) -> dict[str, float]:
         """Where the time went. An exchange lasts as long as its slowest agent, and the parts sum to the whole."""

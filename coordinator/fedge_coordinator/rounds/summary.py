@@ -22,7 +22,7 @@ def summarise(records: Sequence[Record], earlier: Sequence[Record] = ()) -> dict
         for agent in record["agents"]:
             figures = entry(agent)
             figures["rounds"] += 1
-            figures["seconds"] = round(figures["seconds"] + record["sites"][agent]["seconds"], 4)
+            figures["seconds"] = round(figures["seconds"] + record["sites"].get(agent, {}).get("seconds", 0), 4)
         for agent in {rejection["agent"] for rejection in record["rejected"]}.difference(record["agents"]):
             entry(agent)["missed"] += 1
     return {

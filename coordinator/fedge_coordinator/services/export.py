@@ -18,7 +18,7 @@ from fedge.text import listing
 from fedge.worker.messages import Request
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.rounds.plan import HISTORY, STATE_PREFIX
-from fedge_coordinator.store.jobs import JobStore, StoredJob
+from fedge_coordinator.store.jobs import SOURCE, JobStore, StoredJob
 
 
 async def export_model(
@@ -46,6 +46,11 @@ def metadata_of(stored: StoredJob, record: dict[str, Any]) -> dict[str, str]:
 def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
     """What `weights = "job:NAME"` brings: that job's default export, its history, and its server optimiser's state."""
     source = store.find(str(job.model.weights).removeprefix("job:"))
+    if job.privacy.is_differential and source.id not in store.spent(source.id):
+        raise BadInput(
+            f"job {source.id} had no differential privacy, so no epsilon could cover a job that starts from it; "
+            "if its data is public, export it as safetensors and name that file in [model] weights"
+        )
     is_same = json.loads(source.settings).get("method", {}).get("name", "fedavg") == job.method.name
     state = [STATE_PREFIX + name for name in job.method.inherited if is_same and not job.model.fresh]
     record, blobs = pin_round(store, source, "", folder, state)
@@ -55,6 +60,7 @@ def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
     ]
     return {
         "weights": Blob.write(as_state_dict(blobs["model"], {}), folder / "weights"),
+        SOURCE: Blob.of(source.id.encode()),
         HISTORY: Blob.of(json.dumps(history).encode()),
         **{name: blobs[name] for name in state if name in blobs},
     }

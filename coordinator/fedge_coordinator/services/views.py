@@ -5,6 +5,7 @@ from typing import Any
 
 from fedge.text import timestamp
 from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.rounds.budget import privacy_view
 from fedge_coordinator.rounds.summary import summarise
 from fedge_coordinator.store.jobs import StoredJob
 from fedge_coordinator.store.members import AGENT, Member
@@ -31,7 +32,13 @@ def job_summary(coordinator: Coordinator, stored: StoredJob, live: tuple[str, st
         "hash": stored.hash,
         "submitted": timestamp(stored.submitted),
         "submitted_by": stored.submitted_by,
+        **({"privacy": privacy(coordinator, stored)} if settings.get("privacy") else {}),
     }
+
+
+def privacy(coordinator: Coordinator, stored: StoredJob) -> View:
+    spent = coordinator.jobs.spent(stored.id)
+    return privacy_view(stored.job(), spent.get(stored.id), spent.values())
 
 
 def job(coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None, after: int = 0) -> View:

@@ -14,13 +14,17 @@ from fedge.errors import BadInput
 from fedge.job import Job
 from fedge.settings import validate
 from fedge.text import suggest
+from fedge_coordinator.rounds.budget import Spend
 from fedge_coordinator.rounds.plan import HISTORY, Checkpoint
 from fedge_coordinator.rounds.stopping import with_fresh_patience
+from fedge_coordinator.store import ledger
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import write_audit
 from fedge_coordinator.store.tables import blobs, jobs, logs, rounds
 
 MAX_LOG_LINES = 10_000
+# Among a warm start's files: the id of the job that its weights come from.
+SOURCE = "source"
 # Without `[model] keep`, as many of the latest rounds are kept as fit in this, but from 2 to 20.
 KEPT_BYTES = 512 * 2**20
 
@@ -63,6 +67,8 @@ class JobStore:
         with self._database.transaction() as connection:
             connection.execute(insert(jobs), {**row, **details, "state": "running", "reason": ""})
             saved.add_to(connection)
+            if job.privacy.is_differential:
+                ledger.open_entry(connection, job_id, files[SOURCE].read().decode() if SOURCE in files else None)
             write_audit(connection, who, "job submit", job_id, f"{job.name}, hash {files['bundle'].digest}")
         return self.find(job_id)
 
@@ -105,9 +111,14 @@ class JobStore:
         with self._database.transaction() as connection:
             connection.execute(_ADD_ROUND, {**row, "record": json.dumps(record), "memo": json.dumps(checkpoint.memo)})
             saved.add_to(connection)
+            if "privacy" in record:
+                ledger.charge(connection, job_id, checkpoint.round, record["privacy"])
             collected = _collect(connection, job_id, job, checkpoint)
         self._blobs.discard(collected)
         return saved.blobs
+
+    def spent(self, job_id: str) -> dict[str, Spend]:
+        return ledger.spent(self._database, job_id)
 
     def last_commit(self, job_id: str) -> tuple[Checkpoint, float] | None:
         """The newest checkpoint, and when it was made."""

@@ -118,3 +118,14 @@ logs = Table(
     Column("source", Text, nullable=False),
     Column("text", Text, nullable=False),
 )
+
+# One for each job with differential privacy, and one, as JOB+SUFFIX, for any of its rounds that a restore undid.
+spending = Table(
+    "spending",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("account", Text, nullable=False, index=True),
+    Column("noise", Double),
+    Column("sampling", Double),
+    Column("rounds", Integer, nullable=False),
+)

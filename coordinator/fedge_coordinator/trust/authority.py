@@ -12,7 +12,6 @@ from typing import Any
 
 import tomli_w
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey, EllipticCurvePublicKey
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -84,14 +83,7 @@ class Authority:
         return self._sign_leaf(builder, ExtendedKeyUsageOID.SERVER_AUTH) + self.bridge
 
     def issued(self, certificate: x509.Certificate) -> bool:
-        """Whether a trusted root signed it, whatever its dates."""
-        for root in keys.load_certificates(self.roots):
-            try:
-                certificate.verify_directly_issued_by(root)
-                return True
-            except (ValueError, TypeError, InvalidSignature):
-                continue
-        return False
+        return keys.is_issued_by(certificate, self.roots)
 
     @cached_property
     def _private(self) -> EllipticCurvePrivateKey:

@@ -1,6 +1,7 @@
 """Keys and certificates, as PEM text. Keys are P-256, the one curve that gRPC's TLS takes everywhere."""
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
@@ -44,6 +45,17 @@ def load_certificate(pem: str) -> x509.Certificate:
 
 def load_certificates(pem: str) -> list[x509.Certificate]:
     return x509.load_pem_x509_certificates(pem.encode())
+
+
+def is_issued_by(certificate: x509.Certificate, roots: str) -> bool:
+    """Whether one of the roots signed it, whatever its dates."""
+    for root in load_certificates(roots):
+        try:
+            certificate.verify_directly_issued_by(root)
+            return True
+        except (ValueError, TypeError, InvalidSignature):
+            continue
+    return False
 
 
 def signing_request(key: str) -> str:

@@ -76,6 +76,15 @@ class Method(Settings):
         return 1
 
     @property
+    def needs_single_replies(self) -> str | None:
+        """Why it cannot work from the sum of a cohort's replies, as `[privacy]` needs; None if it can."""
+        return f"{self.name} needs each agent's own update; use fedavg, fedprox, fedbn or a server optimiser"
+
+    @property
+    def weighs_by_samples(self) -> bool:
+        return False
+
+    @property
     def files(self) -> list[str]:
         """The files of the job's folder that it reads at submit."""
         return []

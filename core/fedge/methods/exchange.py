@@ -1,5 +1,6 @@
 """The one primitive under every method: ask a cohort, gather a quorum, and get their replies."""
 
+import json
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,12 @@ class Reply:
     payload: Blob
     # How far the update moved the model, once it has been checked.
     norm: float = 0.0
+    # Under `[privacy]` one reply stands for all these agents, and names none.
+    summed: tuple[str, ...] | None = None
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return (self.agent,) if self.summed is None else self.summed
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,21 @@ class Ask:
     # What one agent gets on top of `inputs`. It must be the same if this round is played again.
     inputs_for: Callable[[str], Mapping[str, Blob]] = lambda agent: {}
 
+    # Whether those who answer have an update in the round, so that what they keep moves on.
+    settles_updates: bool = False
+    # Its replies are packed vectors of this many whole numbers, of which only the sum is used.
+    integers: int = 0
+
+    # For `[privacy]`. Each agent is asked once, and it closes with whatever comes: they are `only`, or what `draw`
+    # picks from those available.
+    is_once: bool = False
+    draw: Callable[[list[str]], list[str]] | None = None
+    # A limit on the cohort besides `per_round`, and those who are invited last.
+    most: int | None = None
+    last_resort: frozenset[str] = frozenset()
+    # Where `screen` cannot see single updates, each agent keeps back one that is longer than this.
+    largest_norm: float | None = None
+
     # Close as soon as the quorum is in, and leave the others working. The next Ask says, under `earlier`, which of
     # them are to go on with what they were asked before.
     is_asynchronous: bool = False
@@ -64,6 +86,10 @@ class Replies(list[Reply]):
     unfinished: tuple[str, ...] = ()
     # After an exchange that ended short, and so has no replies, the agents to start again with.
     present: frozenset[str] | None = None
+    # After one that asked once, why agents failed, other than by declining or going silent.
+    faults: Mapping[str, str] = {}
+    # How many replies were left out, since so few could not hide in a sum.
+    withheld: int = 0
 
 
 @dataclass(frozen=True)
@@ -90,3 +116,24 @@ T = TypeVar("T")
 # Code that yields each Ask and is sent its Replies, or a Compute. It does no I/O but on blobs, so
 # the coordinator and a local run drive the very same script.
 Script = Generator[Ask | Compute, Any, T]
+
+
+def through(exchange: Callable[[Ask], Script[Replies]], script: Script[T]) -> Script[T]:
+    """`script`, with each of its Asks carried out by `exchange`."""
+    answer: Any = None
+    while True:
+        try:
+            step = script.send(answer)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        answer = (yield from exchange(step)) if isinstance(step, Ask) else (yield step)
+
+
+def as_it_is(ask: Ask) -> Script[Replies]:
+    replies: Replies = yield ask
+    return replies
+
+
+def fingerprint(*work: object) -> str:
+    return Blob.of(json.dumps(work).encode()).digest[:24]

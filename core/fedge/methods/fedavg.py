@@ -15,6 +15,8 @@ from fedge.tensors.reduce import weighted_mean
 
 Reducer = Callable[[Slice], Array]
 
+_MAKE_THE_MEAN = ("run_round", "reducer", "weight", "shares")
+
 
 class Aggregation(Method):
     """One exchange a round: the cohort trains, its updates are reduced, and the result is applied."""
@@ -41,12 +43,23 @@ class FedAvg(Aggregation):
     def fewest_agents(self) -> int:
         return math.ceil(1 / self.max_share - 1e-9)
 
+    @property
+    def needs_single_replies(self) -> str | None:
+        if self.max_share < 1:
+            return "max_share needs each agent's sample count"
+        is_a_plain_mean = all(getattr(type(self), name) is getattr(FedAvg, name) for name in _MAKE_THE_MEAN)
+        return None if is_a_plain_mean else super().needs_single_replies
+
+    @property
+    def weighs_by_samples(self) -> bool:
+        return self.weighting == "samples"
+
     def reducer(self, this: Round, updates: list[Reply]) -> Reducer:
         payloads, shares = [update.payload for update in updates], self.shares(updates)
         return lambda piece: weighted_mean(piece, this.model.blob, payloads, shares)
 
     def weight(self, update: Reply) -> int:
-        return update.samples if self.weighting == "samples" else 1
+        return update.samples if self.weighs_by_samples else 1
 
     def shares(self, updates: Sequence[Reply]) -> list[float]:
         """They sum to one. What the cap takes from the largest goes to the others, in proportion."""

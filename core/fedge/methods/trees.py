@@ -19,6 +19,10 @@ class Trees(Parameters, Method):
     # Histograms are always packed, and never rounded.
     coarsest_step = 0
 
+    @property
+    def needs_single_replies(self) -> None:
+        return None
+
     def check_job(self, job: "Job") -> None:
         if job.task != "table":
             raise ValueError(f"trees need task = 'table', not {job.task!r}")

@@ -31,11 +31,14 @@ class Model:
             values = piece.read(self.blob)
             self._refuse(piece, values, np.isnan(values) if piece.is_buffer else ~np.isfinite(values))
 
-    def distance_to(self, update: Blob) -> float:
-        """The Euclidean distance over all floats. Raises BadPayload, naming the tensor, if the update is unusable."""
+    def check_layout(self, update: Blob) -> None:
         header = self.layout.header
         if update.size != self.layout.size or update.read(0, len(header)) != header:
             self.layout.check_matches(Layout.read(update))
+
+    def distance_to(self, update: Blob) -> float:
+        """The Euclidean distance over all floats. Raises BadPayload, naming the tensor, if the update is unusable."""
+        self.check_layout(update)
         total = 0.0
         with np.errstate(all="ignore"):
             for piece in self.layout.slices:
@@ -51,7 +54,7 @@ class Model:
             for piece in self.layout.slices:
                 values = compute(piece).astype(piece.dtype, copy=False)
                 if piece.is_float and not np.isfinite(values).all():
-                    self._refuse_new_non_finite(piece, values)
+                    self.check_newly_finite(piece, values)
                 yield values.view(np.uint8).data
 
         with np.errstate(all="ignore"):
@@ -64,11 +67,11 @@ class Model:
         squared = float(change @ change)
         if math.isfinite(squared):
             return squared
-        self._refuse_new_non_finite(piece, values)
+        self.check_newly_finite(piece, values)
         change = np.where(values == before, 0, values.astype(np.float64) - before.astype(np.float64))
         return float(change @ change)
 
-    def _refuse_new_non_finite(self, piece: Slice, values: Array) -> None:
+    def check_newly_finite(self, piece: Slice, values: Array) -> None:
         self._refuse(piece, values, ~np.isfinite(values) & (values != piece.read(self.blob)))
 
     def _refuse(self, piece: Slice, values: Array, bad: Array) -> None:

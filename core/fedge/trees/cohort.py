@@ -35,6 +35,7 @@ class Cohort:
         self._ask = ask
         # One for each site, with the seconds and metrics of all its replies.
         self.updates: dict[str, Reply] = {}
+        self.agents: frozenset[str] = frozenset()
 
     @property
     def rows(self) -> int:
@@ -61,6 +62,7 @@ class Cohort:
             options={**ask.options, **options},
             max_reply_bytes=sums.most_bytes(size),
             check=check,
+            integers=size,
         )
         if replies.present is not None:
             raise StartAgain(replies.present)
@@ -70,7 +72,8 @@ class Cohort:
             total += kept[digest] if digest in kept else sums.unpack(reply.payload.read(), size)
             first = self.updates.get(reply.agent, replace(reply, seconds=0))
             self.updates[reply.agent] = replace(first, seconds=first.seconds + reply.seconds)
-        self._ask = replace(ask, only=frozenset(self.updates), quorum=len(replies), sampled=False, may_end_short=True)
+        self.agents = frozenset(agent for reply in replies for agent in reply.agents)
+        self._ask = replace(ask, only=self.agents, quorum=len(self.agents), sampled=False, may_end_short=True)
         return total
 
 
@@ -84,7 +87,7 @@ def with_one_cohort(first: Ask, work: Callable[[Cohort], Script[T]]) -> Script[t
             return (yield from work(cohort)), list(cohort.updates.values())
         except StartAgain as setback:
             present = setback.present
-        lost |= cohort.updates.keys() - (present or cohort.updates.keys())
+        lost |= cohort.agents - (present or cohort.agents)
         if present and len(present - lost) >= (first.quorum or 1):
             ask = replace(first, only=present - lost, may_end_short=True)
         elif (setbacks := setbacks + 1) < _MOST_SETBACKS:
