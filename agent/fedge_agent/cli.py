@@ -15,6 +15,7 @@ from fedge.daemon.state import check_state_dir, find_state_dir, lock_state_dir, 
 from fedge.errors import BadInput
 from fedge.files import write_durably
 from fedge.text import check_name, printable
+from fedge_agent.predict import predict
 
 METRICS_PORT = 9744
 
@@ -135,6 +136,9 @@ def approve(job_hash: Annotated[str, typer.Argument(metavar="HASH")], state_dir:
 
     policy.approve(_joined(state_dir), job_hash)
     print("Approved.")
+
+
+app.command()(predict)
 
 
 def _joined(given: Path | None) -> Path:

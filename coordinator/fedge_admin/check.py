@@ -1,9 +1,17 @@
-"""`fedge check`: a simulation of one round on one agent, then an export."""
+"""`fedge check`: an export, a simulation of one round on one agent, and an export again."""
 
 import os
 from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
+
+from fedge.blob import Blob
+from fedge.errors import FedgeError
+from fedge.serving.external import MODEL_NAME, unpack
+from fedge.serving.model import Port
+from fedge.serving.session import metadata_of, open_session
+from fedge.worker.messages import NEEDS_PRIVATE
 from fedge.worker.sandbox import landlock_version
 from fedge_admin.job_files import JobFiles
 from fedge_admin.output import note
@@ -26,11 +34,18 @@ class Check:
         files, options = self._files, Options(speed=0, threads=len(os.sched_getaffinity(0)))
         with Stage(files, self._population, self._folder, note, sandboxed=landlock_version() > 0) as stage:
             stage.start_pool(options)
-            run = Run(stage, for_one_agent(files.job).model_copy(update={"rounds": 1}), [_AGENT], options)
-            await run.play(on_step=lambda kind: note(_DOING.get(kind, kind)))
+            job = for_one_agent(files.job)
+            start, run = (Run(stage, job.model_copy(update={"rounds": n}), [_AGENT], options) for n in (0, 1))
+            await start.play(on_step=_say_step)
+            run.checkpoints["first"] = first = start.checkpoints["first"]
+            # Only a network has anything to export before it has trained.
+            if not job.method.runner:
+                note("trying an export to ONNX")
+                await stage.workshop.try_export(start.exported()[1] | self._untrained_private())
+            await run.play(first, on_step=_say_step)
             note("exporting to ONNX")
             (number, blobs), record = run.exported(), run.records[-1]
-            exported, report = await stage.workshop.export(number, blobs, {})
+            exported = await self._export(stage, number, blobs)
         return {
             "name": files.job.name,
             "hash": files.bundle.digest,
@@ -38,6 +53,40 @@ class Check:
             "seconds": record["sites"][_AGENT]["seconds"],
             "metrics": record["metrics"],
             "model_bytes": blobs["model"].size,
-            "onnx": {"bytes": exported.size, **report.metrics},
+            "onnx": exported,
             "left_behind": files.left_behind,
         }
+
+    async def _export(self, stage: Stage, number: int, blobs: dict[str, Blob]) -> dict[str, Any]:
+        """As the coordinator would or, if the output depends on private tensors, as each device would."""
+        try:
+            (file, report), is_personal = await stage.workshop.export(number, blobs, {}), False
+        except FedgeError as error:
+            if not (is_personal := NEEDS_PRIVATE in str(error)):
+                raise
+            file, report = await stage.workshop.export(number, blobs | self._untrained_private(), {})
+        session = open_session(unpack(file.as_file(path := self._folder / MODEL_NAME), path)[0], cuda=False)
+        return {
+            "bytes": file.size,
+            **report.metrics,
+            "inputs": [str(Port.of(value)) for value in session.get_inputs()],
+            "outputs": [str(Port.of(value)) for value in session.get_outputs()],
+            "fixed_length": metadata_of(session).get("fixed_length"),
+            "personal": is_personal,
+        }
+
+    def _untrained_private(self) -> dict[str, Blob]:
+        return {"kept": Blob.of(safetensors.numpy.save({}))} if self._files.job.private else {}
+
+
+def describe_export(onnx: dict[str, Any]) -> str:
+    lines = [f"it takes {'; '.join(onnx['inputs'])}", f"it gives {'; '.join(onnx['outputs'])}"]
+    if onnx["fixed_length"]:
+        lines.append(f"its length is fixed, since with a free one {onnx['fixed_length']}")
+    if onnx["personal"]:
+        lines.append("it needs private tensors, so each device exports its own, and `fedge model export` cannot")
+    return "".join(f"    {line}\n" for line in lines)
+
+
+def _say_step(kind: str) -> None:
+    note(_DOING.get(kind, kind))

@@ -51,7 +51,7 @@ def check(folder: JobFolder, dataset: Datasets = None, as_json: AsJson = False) 
     """Run one round and an export on this machine, before a fleet sees the job."""
     import asyncio
 
-    from fedge_admin.check import Check
+    from fedge_admin.check import Check, describe_export
     from fedge_admin.job_files import read_job
 
     files, paths = read_job(folder), parse_datasets(dataset)
@@ -70,7 +70,7 @@ def check(folder: JobFolder, dataset: Datasets = None, as_json: AsJson = False) 
         lambda r: (
             f"ok  trained on {r['samples']} samples in {text.duration(r['seconds'])}: {cell(r['metrics'])}\n"
             f"ok  the model is {text.size(r['model_bytes'])}, and its ONNX export matches it\n"
-            f"hash {r['hash']}\nNext: fedge job submit {folder} --wait"
+            f"{describe_export(r['onnx'])}hash {r['hash']}\nNext: fedge job submit {folder} --wait"
         ),
     )
 

@@ -35,6 +35,12 @@ class Workshop:
         report = await self._call(Request("export", number, {"metadata": metadata, "format": file_format}), blobs, path)
         return Blob.from_file(path), report
 
+    async def try_export(self, blobs: Mapping[str, Blob]) -> None:
+        """Of first weights. A model that does not even run in PyTorch passes, since training explains that better."""
+        path = self._scratch.new_file()
+        await self._call(Request("export", 0, {"metadata": {}, "only_if_it_runs": True}), blobs, path)
+        path.unlink()
+
     def close(self) -> None:
         self._seat.close()
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedge.errors import BadInput
-from fedge.serving.session import explained, metadata_of, open_session
+from fedge.serving.session import Feed, explained, metadata_of, open_session
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
@@ -72,6 +72,11 @@ class Model:
             with explained("the model cannot run on this input", BadInput):
                 raise
         return answers[0] if len(answers) == 1 else dict(zip(self._output_names, answers, strict=True))
+
+    def run(self, feed: Feed) -> Feed:
+        """Every output, by name."""
+        answer = self.predict((), feed)
+        return answer if isinstance(answer, dict) else {self.outputs[0].name: answer}
 
     def _feed(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         if len(arrays) == 1 and isinstance(mapping := arrays[0], Mapping):

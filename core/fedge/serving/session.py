@@ -24,6 +24,8 @@ def open_session(model: Path | bytes, *, cuda: bool = True, threads: int | None 
     # Its errors are raised as well, so logging them would say each twice.
     options.log_severity_level = _ONLY_FATAL
     options.intra_op_num_threads = threads or 0
+    # Without this, int8 sums can overflow on x86 processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     providers = [_CUDA, _CPU] if cuda and _CUDA in onnxruntime.get_available_providers() else [_CPU]
     # External data lies beside the file itself, not beside a link to it.
     source = model if isinstance(model, bytes) else str(model.resolve())

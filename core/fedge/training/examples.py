@@ -30,6 +30,9 @@ def random_example(description: Any) -> Any:
     if "named" in description:
         return {name: random_example(item) for name, item in description["named"].items()}
     example = torch.zeros((1, *description["shape"]), dtype=getattr(torch, description["dtype"]))
+    # One whole number for each item is often its length, which is never zero.
+    if example.ndim == 1 and not example.is_floating_point():
+        return example.new_ones(2)
     return random_like(example, 2, torch.Generator().manual_seed(0), integers_below=2)
 
 
@@ -39,7 +42,11 @@ def random_like(example: Tensor, batch: int, generator: torch.Generator, integer
         # A batch of one stays in [0, 1), so that a model that takes logarithms is compared on real numbers too.
         return (torch.rand if batch == 1 else torch.randn)(shape, generator=generator).to(example.dtype)
     below = {torch.bool: 2, torch.uint8: 256}.get(example.dtype, integers_below)
-    return torch.randint(below, shape, generator=generator).to(example.dtype)
+    values = torch.randint(below, shape, generator=generator)
+    if below == 2 and len(shape) == 2 and shape[1] > 1:
+        # If this is a mask, no row is all padding, whichever value marks that.
+        values[:, 0], values[:, -1] = 1, 0
+    return values.to(example.dtype)
 
 
 def _describe(value: Any) -> Any:

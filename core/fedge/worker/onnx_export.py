@@ -1,10 +1,11 @@
-"""A network as ONNX with a free batch axis, checked in onnxruntime against PyTorch."""
+"""A network as ONNX with a free batch axis and free sequence lengths, checked in onnxruntime against PyTorch."""
 
-import logging
+import copy
+import json
 import shutil
 import tempfile
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,104 +19,113 @@ from fedge.serving import external
 from fedge.serving.reference import Mismatch, Reference, verify
 from fedge.serving.session import first_line, open_session
 from fedge.text import listing
-from fedge.training.examples import random_like
 from fedge.training.nested import call_model, map_tensors, tensors_in
 from fedge.worker.messages import NEEDS_PRIVATE
+from fedge.worker.onnx_trace import place_of, trace
+from fedge.worker.trial_inputs import Axis, TrialInputs
 
-_CHECKED_BATCHES = (1, 5)
 # Protobuf holds 2 GiB, and the graph needs some of it.
 _MAX_INLINE_BYTES = 2**31 - 2**26
 
 
+class DoesNotRun(FedgeError):
+    """The model fails in PyTorch itself."""
+
+
 def export_onnx(
-    model: nn.Module, example: Any, unknown: Mapping[str, Tensor], metadata: Mapping[str, str], result: BinaryIO
+    model: nn.Module,
+    example: Any,
+    unknown: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    result: BinaryIO,
+    free_lengths: bool = True,
 ) -> tuple[Reference, float]:
     """Write the export, as `fedge.serving.external` describes it. Returns a reference and the largest difference.
 
     `unknown` are the private tensors whose trained values are elsewhere: all on the coordinator, none on a device.
     """
-    model.eval()
-    inputs = _Inputs(model, example)
-    _refuse_private_outputs(model, inputs.batch(2), unknown)
-    with tempfile.TemporaryDirectory() as folder:
-        path, data = Path(folder, external.MODEL_NAME), Path(folder, external.DATA_NAME)
-        _save(_trace(model, inputs.batch(2)), metadata, path)
-        session = open_session(path, cuda=False, threads=torch.get_num_threads())
-        references = [_reference(model, session, inputs.batch(size)) for size in _CHECKED_BATCHES]
+    if not tensors_in(example):
+        raise FedgeError("Task.example_input must return a tensor, or a tuple or dictionary of tensors")
+    with _as_in_training(), tempfile.TemporaryDirectory() as folder:
+        _refuse_private_outputs(model.eval(), TrialInputs(model, example).batch(2), unknown)
+        model, example = _without_bfloat16(model, example)
+        inputs, path = TrialInputs(model, example), Path(folder, external.MODEL_NAME)
+        free = inputs.free_lengths() if free_lengths else []
         try:
-            difference = verify(session, references)
-        except Mismatch as error:
-            advice = "Does forward() use randomness, Python state or a fixed batch size?"
-            raise FedgeError(f"the ONNX model does not match PyTorch: {error}. {advice}") from None
+            checked = _write_checked(model, inputs, free, metadata, path)
+        except FedgeError as error:
+            if not free:
+                raise
+            checked = _write_checked(model, inputs, [], {**metadata, "fixed_length": str(error)}, path)
+        data = path.with_name(external.DATA_NAME)
         with (data if data.exists() else path).open("rb") as file:
             shutil.copyfileobj(file, result)
         if data.exists():
             external.append_graph(result, path.read_bytes())
-    return references[0], difference
+    return checked
 
 
-class _Inputs:
-    """Seeded random batches in the form of an example."""
+def _write_checked(
+    model: nn.Module, inputs: TrialInputs, free: Sequence[Axis], metadata: Mapping[str, str], path: Path
+) -> tuple[Reference, float]:
+    example = inputs.batch(2)
+    program, lengths = trace(model, example, _run(model, example), free)
+    _save(program, {**metadata, "lengths": json.dumps(lengths)} if lengths else metadata, path)
+    del program
+    # A table of positions may allow nothing longer than the example.
+    others = filter(inputs.runs, [inputs.batch(3, free, stretch) for stretch in (0.6, 1.7)] if free else [])
+    session = open_session(path, cuda=False, threads=torch.get_num_threads())
+    references = [_reference(model, session, batch) for batch in (inputs.batch(1), inputs.batch(5), *others)]
+    try:
+        return references[0], verify(session, references)
+    except Mismatch as error:
+        advice = "Does forward() use randomness, Python state or a fixed batch size?"
+        raise FedgeError(f"the ONNX model does not match PyTorch: {error}. {advice}") from None
 
-    def __init__(self, model: nn.Module, example: Any) -> None:
-        self._example, self._generator = example, torch.Generator().manual_seed(0)
-        self._takes_doubles = any(parameter.dtype == torch.float64 for parameter in model.parameters())
-        tables = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
-        self._smallest_table = min(tables, default=2)
 
-    def batch(self, size: int) -> Any:
-        return map_tensors(lambda tensor: self._like(tensor, size), self._example)
+@contextmanager
+def _as_in_training() -> Iterator[None]:
+    """Attention has a fast path for inference, which zeroes padded positions and cannot be exported."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
-    def _like(self, tensor: Tensor, size: int) -> Tensor:
-        if tensor.is_floating_point():
-            tensor = tensor.float() if tensor.dtype == torch.float64 and not self._takes_doubles else tensor
-            return random_like(tensor, size, self._generator, 0)
-        # Of several integer inputs some are masks or segment numbers, so they keep to the example's range.
-        below = max(int(tensor.max()) + 1, self._smallest_table if isinstance(self._example, Tensor) else 2)
-        return random_like(tensor, size, self._generator, below)
+
+def _without_bfloat16(model: nn.Module, example: Any) -> tuple[nn.Module, Any]:
+    """onnxruntime cannot compute in it on a CPU, and float32 holds its every value."""
+    if all(parameter.dtype != torch.bfloat16 for parameter in model.parameters()):
+        return model, example
+    return copy.deepcopy(model).float(), map_tensors(lambda t: t.float() if t.is_floating_point() else t, example)
 
 
 @torch.no_grad()
-def _outputs(model: nn.Module, inputs: Any) -> list[Tensor]:
-    return tensors_in(call_model(model, inputs))
+def _run(model: nn.Module, inputs: Any) -> Any:
+    try:
+        # On copies, since a model may change its input in place.
+        output = call_model(model, map_tensors(Tensor.clone, inputs))
+    except (RuntimeError, ValueError, LookupError, TypeError, AssertionError, NotImplementedError) as error:
+        shapes = " and ".join(f"{str(t.dtype).removeprefix('torch.')} {tuple(t.shape)}" for t in tensors_in(inputs))
+        raise DoesNotRun(
+            f"for export the model is run on made-up {shapes}, and it fails{place_of(error)}: {first_line(error)}. "
+            "Task.example_input can give the right form, and forward() must take a batch of any size"
+        ) from None
+    if not tensors_in(output):
+        raise FedgeError(f"to be exported, the model must return tensors, not {type(output).__name__}")
+    return output
 
 
 def _refuse_private_outputs(model: nn.Module, inputs: Any, private: Mapping[str, Tensor]) -> None:
-    before = _outputs(model, inputs) if private else []
+    before = tensors_in(_run(model, inputs)) if private else []
     for tensor in private.values():
         tensor.detach().copy_(torch.rand(tensor.shape) + 1)
-    if private and not all(map(torch.equal, before, _outputs(model, inputs))):
+    if private and not all(map(torch.equal, before, tensors_in(_run(model, inputs)))):
         raise FedgeError(
             f"{NEEDS_PRIVATE} ({listing(private)}), which the coordinator never has; "
             "`fedge model promote` has each device export its own, and --format safetensors gives the shared ones"
         )
-
-
-def _trace(model: nn.Module, inputs: Any) -> torch.onnx.ONNXProgram:
-    named = inputs if isinstance(inputs, dict) else {}
-    positional = () if named else inputs if isinstance(inputs, tuple) else (inputs,)
-    shapes = torch.export.ShapesCollection()
-    for tensor in tensors_in(inputs):
-        shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                model,
-                positional,
-                kwargs=named,
-                input_names=None if named else _names("input", len(tensors_in(inputs))),
-                output_names=_names("output", len(_outputs(model, inputs))),
-                dynamic_shapes=shapes.dynamic_shapes(model, positional, named),
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = first_line(error.__cause__ or error)
-        raise FedgeError(f"PyTorch cannot export this model to ONNX with a free batch axis: {cause}") from None
-    assert program
-    program.rename_axes({str(value.shape[0]): "batch" for value in program.model.graph.inputs if value.shape})
-    return program
 
 
 def _save(program: torch.onnx.ONNXProgram, metadata: Mapping[str, str], path: Path) -> None:
@@ -126,12 +136,8 @@ def _save(program: torch.onnx.ONNXProgram, metadata: Mapping[str, str], path: Pa
     else:
         graph = program.model_proto
     _strip_source_notes(graph)
-    onnx.helper.set_model_props(graph, dict(metadata))
+    onnx.helper.set_model_props(graph, {str(key): str(value) for key, value in metadata.items()})
     path.write_bytes(graph.SerializeToString())
-
-
-def _names(stem: str, number: int) -> list[str]:
-    return [stem] if number == 1 else [f"{stem}_{index}" for index in range(number)]
 
 
 def _strip_source_notes(message: Message) -> None:
@@ -145,10 +151,6 @@ def _strip_source_notes(message: Message) -> None:
 
 
 def _reference(model: nn.Module, session: Any, inputs: Any) -> Reference:
-    names = [value.name for value in session.get_inputs()]
-    feed = [inputs[name] for name in names] if isinstance(inputs, dict) else tensors_in(inputs)
-    outputs = zip(session.get_outputs(), _outputs(model, inputs), strict=True)
-    return Reference(
-        {name: tensor.numpy() for name, tensor in zip(names, feed, strict=True)},
-        {value.name: tensor.numpy() for value, tensor in outputs},
-    )
+    fed = zip(session.get_inputs(), tensors_in(inputs), strict=True)
+    answered = zip(session.get_outputs(), tensors_in(_run(model, inputs)), strict=True)
+    return Reference(*({value.name: tensor.detach().numpy() for value, tensor in side} for side in (fed, answered)))

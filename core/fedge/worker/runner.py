@@ -164,7 +164,7 @@ class TaskRunner:
         return Report(metrics=metrics)
 
     def _export(self, request: Request, inputs: Files, outputs: Files) -> Report:
-        from fedge.worker.onnx_export import export_onnx
+        from fedge.worker.onnx_export import DoesNotRun, export_onnx
 
         self._load(inputs)
         # A device that has trained holds its private tensors, and so can export a model of its own.
@@ -172,7 +172,12 @@ class TaskRunner:
         metadata = self._task.export_metadata() | request.options["metadata"]
         try:
             model, example = self._task.export_model(self._model.cpu()), self._task.example_input()
-            reference, error = export_onnx(model, example, unknown, metadata, outputs["result"])
+            free_lengths = self._job.task not in BUILT_IN
+            reference, error = export_onnx(model, example, unknown, metadata, outputs["result"], free_lengths)
+        except DoesNotRun:
+            if request.options.get("only_if_it_runs"):
+                return Report()
+            raise
         finally:
             self._model.to(self._task.device)
         if "reference" in outputs:

@@ -1,5 +1,4 @@
 import json
-import unicodedata
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +9,12 @@ from torch import Tensor, nn
 from fedge.errors import FedgeError
 from fedge.seeds import derive_seed
 from fedge.task import Task
+from fedge.tasks.images.folders import class_of, split_roots
 from fedge.tasks.images.params import Params
 from fedge.tasks.vision.cache import CachedImages
-from fedge.tasks.vision.files import find_folder, folders_in, images_in
+from fedge.tasks.vision.files import folders_in, images_in
 from fedge.tasks.vision.inputs import Prepare, example_pixels, input_metadata
 from fedge.tasks.vision.networks import backbone
-
-_TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 
 
 class Images(Task):
@@ -28,8 +26,8 @@ class Images(Task):
         self._params = Params.model_validate(self.params)
 
     def describe(self, path: Path) -> dict[str, set[str]]:
-        folders = [folder for root in _roots(path).values() if root for folder in folders_in(root)]
-        if not (classes := {_class_of(folder) for folder in folders if any(images_in(folder))}):
+        folders = [folder for root in split_roots(path).values() if root for folder in folders_in(root)]
+        if not (classes := {class_of(folder) for folder in folders if any(images_in(folder))}):
             raise FedgeError("the dataset has no images in class folders; lay it out as CLASS/ or train/CLASS/")
         return {"classes": classes}
 
@@ -70,9 +68,9 @@ class Images(Task):
 
     def _files(self, path: Path, split: str) -> dict[Path, str]:
         """Each with its class."""
-        roots = _roots(path)
+        roots = split_roots(path)
         root = roots[split] or (roots["train"] if self._params.holdout else None)
-        files = {file: _class_of(folder) for folder in (folders_in(root) if root else ()) for file in images_in(folder)}
+        files = {file: class_of(folder) for folder in (folders_in(root) if root else ()) for file in images_in(folder)}
         if roots["test"] or not root:
             return files
 
@@ -81,21 +79,3 @@ class Images(Task):
             return derive_seed(0, "holdout", file.relative_to(root).as_posix()) % 10**6 < self._params.holdout * 10**6
 
         return {file: name for file, name in files.items() if is_held_out(file) == (split == "test")}
-
-
-def _roots(path: Path) -> dict[str, Path | None]:
-    """Where each split's class folders are."""
-    train, test = find_folder(path, "train", "training"), find_folder(path, *_TEST_FOLDERS)
-    # Beside other class folders, a `train` or `valid` that has no folders inside is a class too.
-    if train and folders_in(train):
-        return {"train": train, "test": test}
-    if train and test:
-        raise FedgeError("the training folder has no class folders; lay the images out as train/CLASS/")
-    if test and folders_in(test):
-        raise FedgeError("the dataset has a test folder and no train folder; move the other classes into train/")
-    return {"train": path, "test": None}
-
-
-def _class_of(folder: Path) -> str:
-    """The same on every device, however its file system or its owner spells it."""
-    return unicodedata.normalize("NFC", folder.name.strip().lower())

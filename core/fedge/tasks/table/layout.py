@@ -47,13 +47,10 @@ def find_layout(lines: Sequence[str], params: Params) -> Layout:
         if (header := _header(rows, params)) is not None:
             return Layout(delimiter, [cell.strip() for cell in rows[header]], header + 1)
     if not params.columns and isinstance(params.label, str):
-        raise FedgeError(
-            f"no header row names the column {params.label!r}; correct [params] label, or if the file has no header, "
-            "name its columns in [params] columns"
-        )
+        raise FedgeError(params.no_header())
     widths = {delimiter: width for delimiter, rows in readings.items() if (width := _usual_width(rows)) > 1}
     for delimiter, width in widths.items():
-        names = params.columns or [str(position + 1) for position in range(width)]
+        names = params.names_by_position(width)
         for number, row in enumerate(readings[delimiter][:MAX_TITLE_ROWS]):
             if len(row) == width and filled(row) > 1 and len(names) <= width and not filled(row[len(names) :]):
                 return Layout(delimiter, names, number)
@@ -72,7 +69,7 @@ def _header(rows: Rows, params: Params) -> int | None:
     candidates = {}
     for number, row in enumerate(rows[:MAX_TITLE_ROWS]):
         keys = [column_key(cell) for cell in row]
-        if params.label_key in keys and filled(row) > 1 and 2 * len(expected & set(keys)) >= len(expected):
+        if params.could_be_header(keys) and 2 * len(expected & set(keys)) >= len(expected):
             candidates[number] = row
     if not candidates:
         return None

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictInt, model_validator
@@ -86,6 +87,18 @@ class Params(Settings):
         if self.features:
             return key == self.label_key or key in map(column_key, self.features)
         return bool(key) and key not in map(column_key, self.ignore)
+
+    def could_be_header(self, keys: Sequence[str]) -> bool:
+        return self.label_key in keys and sum(map(bool, keys)) > 1
+
+    def no_header(self) -> str:
+        return (
+            f"no header row names the column {self.label!r}; correct [params] label, or if the file has no header, "
+            "name its columns in [params] columns"
+        )
+
+    def names_by_position(self, width: int) -> list[str]:
+        return self.columns or [str(position + 1) for position in range(width)]
 
     def is_categorical(self, key: str) -> bool:
         if key == self.label_key and (self.classes or self.positive or self.kind == "classification"):

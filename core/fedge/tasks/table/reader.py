@@ -31,17 +31,20 @@ class Table:
     columns: dict[str, Column]
     # Those of `[params] ignore` that the file has.
     ignored: set[str]
+    # Each row's line, if the file is text.
+    lines: Array | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).values)
 
     def take(self, rows: Array) -> "Table":
-        return replace(self, columns={key: column.take(rows) for key, column in self.columns.items()})
+        columns = {key: column.take(rows) for key, column in self.columns.items()}
+        return replace(self, columns=columns, lines=None if self.lines is None else self.lines[rows])
 
 
 def read_split(path: Path, split: str, params: Params) -> Table | None:
     """The "train" or "test" rows of a dataset; None if it has no test rows."""
-    train, test = _find_files(path)
+    train, test = find_files(path)
     if test or not params.holdout:
         file = train if split == "train" else test
         return read_table(file, params) if file else None
@@ -57,16 +60,16 @@ def read_table(path: Path, params: Params) -> Table:
     try:
         if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise FedgeError("it is a workbook or an archive; save it as CSV or Parquet")
-        names, columns = _parquet(path, params) if magic == b"PAR1" else _text(path, params)
+        names, columns, lines = (*_parquet(path, params), None) if magic == b"PAR1" else _text(path, params)
     except UnicodeDecodeError:
         raise FedgeError(f"{path.name} is not UTF-8 text; save it as UTF-8") from None
     except FedgeError as error:
         raise FedgeError(f"{path.name}: {error}") from None
     ignored = set(map(column_key, names)) & set(map(column_key, params.ignore))
-    return Table(path.name, {column_key(column.name): column for column in columns}, ignored)
+    return Table(path.name, {column_key(column.name): column for column in columns}, ignored, lines)
 
 
-def _find_files(path: Path) -> tuple[Path, Path | None]:
+def find_files(path: Path) -> tuple[Path, Path | None]:
     if not path.is_dir():
         return path, None
     files = [file for file in sorted(path.glob("[!.~]*")) if file.suffix.lower() in _SUFFIXES and file.is_file()]
@@ -95,7 +98,7 @@ def _used(names: Sequence[str], params: Params) -> dict[int, str]:
     return used
 
 
-def _text(path: Path, params: Params) -> tuple[list[str], list[Column]]:
+def _text(path: Path, params: Params) -> tuple[list[str], list[Column], Array]:
     lines = array("Q")
     with path.open(encoding="utf-8-sig", newline="") as file:
         if not any(map(str.strip, first_lines := list(islice(file, 4 * MAX_TITLE_ROWS)))):
@@ -111,7 +114,7 @@ def _text(path: Path, params: Params) -> tuple[list[str], list[Column]]:
                 for position, builder in builders.items():
                     builder.add(stretch[position])
                 stretch = list(zip(*islice(rows, size), strict=True))
-            return layout.names, [builder.finish() for builder in builders.values()]
+            return layout.names, [builder.finish() for builder in builders.values()], np.asarray(lines)
         except BadCell as error:
             raise FedgeError(f"line {lines[error.row]}: {error}") from None
 
@@ -120,6 +123,8 @@ def _rows(file: TextIO, layout: Layout, params: Params, lines: "array[int]") -> 
     """Rows of data, all of one width. Their line numbers are added to `lines`."""
     reader, names, width = split_rows(file, layout.delimiter), layout.names, len(layout.names)
     label_is_first, end = column_key(names[0]) == params.label_key, 0
+    # A file to predict from may have one column.
+    second = min(1, width - 1)
     try:
         for _ in islice(reader, layout.skipped):
             end = reader.line_num
@@ -127,15 +132,15 @@ def _rows(file: TextIO, layout: Layout, params: Params, lines: "array[int]") -> 
             start, end = end + 1, reader.line_num
             if end > start and any(cell.count(layout.delimiter) >= width - 1 for cell in row if "\n" in cell):
                 raise FedgeError(f"line {start} opens a quote that swallows the rows below it")
-            if len(row) != width or not row[1].strip():
+            if len(row) != width or not row[second].strip():
                 # Blank rows, and notes such as a footer.
-                if not filled(row[1:]) and not (len(row) == width and label_is_first and row[0].strip()):
+                if not filled(row[second:]) and not (len(row) == width and label_is_first and row[0].strip()):
                     continue
                 if filled(row[width:]) or filled(names[len(row) :]):
                     raise FedgeError(f"line {start} has {len(row)} cells, and the table has {width} columns")
                 row = (row + [""] * width)[:width]
             # Files that were joined repeat their header.
-            if row[1].strip() != names[1] or [cell.strip("\ufeff ") for cell in row] != names:
+            if row[second].strip() != names[second] or [cell.strip("\ufeff ") for cell in row] != names:
                 lines.append(start)
                 yield row
     except csv.Error:
@@ -161,8 +166,7 @@ def _parquet(path: Path, params: Params) -> tuple[list[str], list[Column]]:
             # DuckDB takes a path for a pattern.
             pattern = "".join(f"[{letter}]" if letter in "*?[" else letter for letter in str(path))
             table = database.read_parquet(pattern, hive_partitioning=False)
-            by_position = [str(position + 1) for position in range(len(table.columns))]
-            names = by_position if isinstance(params.label, int) else table.columns
+            names = params.names_by_position(len(table.columns)) if isinstance(params.label, int) else table.columns
             # pandas saves its row numbers under such a name.
             used = list(_used([n * (not n.startswith("__index_level_")) for n in names], params).items())
             is_numeric = [kind.id.endswith(("int", "integer", "float", "double", "decimal")) for kind in table.types]

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,10 +107,7 @@ class Schema:
                 f"{table.file}: most values in the column {self.label.name!r} are not among the fleet's classes; "
                 "spell them alike everywhere, or list them under [params] in classes or positive"
             )
-        inputs = np.empty((is_known.sum(), len(self.features)), np.float32)
-        for position, field in enumerate(self.features):
-            column = table.columns[column_key(field.name)].take(is_known)
-            inputs[:, position] = column.values if field.categories is None else column.positions_in(field.categories)
+        inputs = encode_inputs(table, self.features, is_known)
         dtype = np.int64 if self.label.categories else np.float32
         return Encoded(inputs, targets[is_known].astype(dtype), len(table) - len(inputs))
 
@@ -122,7 +119,16 @@ class Schema:
             "columns": json.dumps([field.name for field in self.features]),
             "categories": json.dumps({f.name: f.categories for f in self.features if f.categories is not None}),
             "label": self.label.name,
+            "table": json.dumps(self._file_form()),
         }
+
+    def _file_form(self) -> dict[str, Any]:
+        """The settings with which a file is read, for `read_inputs`."""
+        params = self._params
+        form = params.model_dump(include={"label", "columns", "missing", "decimal"})
+        if isinstance(params.label, int) and not params.features:
+            form["columns"] = params.names_by_position(len(self._kinds) + len(set(params.ignore)))
+        return form
 
     def _label(self, facts: Mapping[str, Any], kind: str, rows: int) -> Field:
         params, name = self._params, min(facts["spellings"])
@@ -157,6 +163,16 @@ class Schema:
         # A few test rows may happen to have only those categories that look like numbers.
         if ours and theirs and ours != theirs and (ours == "text" or split == "train"):
             raise FedgeError(f"{table.file}: the column {field.name!r} is {ours} here but {theirs} in the fleet")
+
+
+def encode_inputs(table: Table, fields: Sequence[Field], wanted: Array | None = None) -> Array:
+    """`Encoded.inputs`, of all rows or of those where `wanted` is true."""
+    rows = np.ones(len(table), bool) if wanted is None else wanted
+    inputs = np.empty((rows.sum(), len(fields)), np.float32)
+    for position, field in enumerate(fields):
+        column = table.columns[column_key(field.name)].take(rows)
+        inputs[:, position] = column.values if field.categories is None else column.positions_in(field.categories)
+    return inputs
 
 
 def _field(facts: Mapping[str, Any], kind: str | None, most_categories: int) -> Field:

@@ -1,0 +1,43 @@
+"""A model's outputs as labels, scores and values that JSON can hold."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedge.errors import FedgeError
+from fedge.serving.model import Model
+from fedge.serving.samples import Samples, classes_of
+
+
+def answers(model: Model, samples: Samples, top: int) -> Iterator[dict[str, Any]]:
+    """Each sample's place, and its "label", "score" and `top` "scores", its "value", or else the raw "outputs"."""
+    outputs, classes = model.run(samples.feed), classes_of(model)
+    if any(output.shape[:1] != (len(samples.places),) for output in outputs.values()):
+        raise FedgeError("the model does not give a row for each sample; call it through fedge.Predictor")
+    first = next(iter(outputs.values()))
+    shares = _probabilities(first, model.metadata.get("output", "")) if classes else first
+    for row, place in enumerate(samples.places):
+        if classes and np.isfinite(shares[row]).all():
+            best = np.argsort(-shares[row], kind="stable")[:top]
+            scores = {classes[index]: float(shares[row, index]) for index in best}
+            label = next(iter(scores))
+            yield {**place, "label": label, "score": scores[label], "scores": scores}
+        elif len(outputs) == first[row].size == 1:
+            yield {**place, "value": _plain(first[row].reshape(()))}
+        else:
+            yield {**place, "outputs": {name: _plain(output[row]) for name, output in outputs.items()}}
+
+
+def _probabilities(output: NDArray[Any], description: str) -> NDArray[Any]:
+    values = output.astype(np.float64)
+    if "logit" not in description and values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=1e-3):
+        return values
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(values - values.max(axis=1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+
+
+def _plain(values: Any) -> Any:
+    return np.where(np.isfinite(values), np.asarray(values).astype(object), np.array(None)).tolist()
