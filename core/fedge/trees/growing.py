@@ -26,9 +26,9 @@ def grow(cohort: Cohort, params: Parameters, forest: Forest, bins: Bins, allowed
         return made
 
     level = np.arange(heading.objective.outputs)
-    histograms = yield from _histograms(cohort, bins, leaves(level, np.zeros((2, len(level)))), level)
-    totals = _totals(histograms, bins)
-    nodes = leaves(level, totals)
+    sent = yield from _histograms(cohort, bins, leaves(level, np.zeros((2, len(level)))), level)
+    totals = _totals(sent, bins)
+    nodes, histograms = leaves(level, totals), splitter.running_sums(sent, totals).astype(np.float64)
     for depth in range(1, params.max_depth + 1):
         best = splitter.best(histograms, totals, allowed[nodes["output"][level]])
         chosen = np.flatnonzero((best.nodes["gain"] > _LEAST_GAIN) & (best.nodes["gain"] >= params.gamma))
@@ -44,12 +44,13 @@ def grow(cohort: Cohort, params: Parameters, forest: Forest, bins: Bins, allowed
         # Sites send the smaller of two siblings. The other is what that leaves of their parent.
         smaller = 2 * pairs + (totals[1, 1::2] < totals[1, ::2])
         sent = yield from _histograms(cohort, bins, nodes, level[smaller])
-        if not np.array_equal(_totals(sent, bins), totals[:, smaller]):
+        if not np.array_equal(sent_totals := _totals(sent, bins), totals[:, smaller]):
             raise StartAgain
-        above, histograms = histograms, np.empty((2, len(level), bins.slots), np.int64)
-        histograms[:, smaller] = sent
-        for pair, (parent, sibling) in enumerate(zip(chosen, smaller ^ 1, strict=True)):
-            np.subtract(above[:, parent], sent[:, pair], out=histograms[:, sibling])
+        above, histograms = histograms, np.empty((2, len(level), bins.slots))
+        sent = splitter.running_sums(sent, sent_totals)
+        for pair, (parent, child) in enumerate(zip(chosen.tolist(), smaller.tolist(), strict=True)):
+            histograms[:, child] = sent[:, pair]
+            np.subtract(above[:, parent], histograms[:, child], out=histograms[:, child ^ 1])
     return nodes
 
 

@@ -1,6 +1,7 @@
 """The best split of each node, from its histogram. Gains, and the choice among equal ones, are XGBoost's.
 
-A histogram is (2, nodes, slots): gradients and then hessians, in the objective's units.
+A histogram is (2, nodes, slots): gradients and then hessians, in the objective's units. Here each slot holds the sum of
+its column's slots so far, which is what would go left. They are whole numbers, which float64 holds exactly.
 """
 
 from dataclasses import dataclass
@@ -47,6 +48,12 @@ class Splitter:
         widths = self._widths * heading.is_categorical
         self._alike = [np.flatnonzero(widths == width) for width in set(widths.tolist()) - {0}]
 
+    def running_sums(self, histograms: Array, totals: Array) -> Array:
+        """Of the int64 histograms that sites sent, which are used up."""
+        # Each column's slots add up to the total, so taking that off starts the running sum again.
+        histograms[..., self._bins.first_slots[1:]] -= totals[..., None]
+        return histograms.cumsum(axis=2, out=histograms)
+
     def weights(self, sums: Array) -> Array:
         """What leaves with these sums would add, before eta."""
         weights = -self._shrunk(sums[0]) / (sums[1] + self._lambda) * (self._gradient_unit / self._hessian_unit)
@@ -68,18 +75,16 @@ class Splitter:
 
     def _by_threshold(self, best: Splits, histograms: Array, totals: Array, allowed: Array) -> None:
         """Missing cells are tried on the right and then, if there are any, on the left."""
-        bins, missing = self._bins, histograms.take(self._bins.missing_slots, axis=2)
+        bins = self._bins
+        missing = totals[..., None] - histograms.take(bins.missing_slots - 1, axis=2)
         shape = (1 + bool(missing[1].any(axis=0)[self._is_numeric].any()), len(allowed))
         scores, slots, lefts = np.zeros(shape), np.zeros(shape, int), np.zeros((2, *shape))
         are_all_allowed, step = allowed.all(), max(1, _SLOTS_AT_A_TIME // bins.slots)
         for some in (slice(start, start + step) for start in range(0, len(allowed), step)):
-            # Each column's slots add up to the total, so taking that off starts the running sum again.
-            running, whole = histograms[:, some].copy(), totals[:, some, None]
-            running[..., bins.first_slots[1:]] -= whole.astype(np.int64)
-            left = running.cumsum(axis=2, out=running).astype(np.float64)
+            left, whole = histograms[:, some], totals[:, some, None]
             for side in range(len(scores)):
                 if side:
-                    left += missing[:, some].astype(np.float64).repeat(self._widths, axis=2)
+                    left = left + missing[:, some].repeat(self._widths, axis=2)
                     left[..., bins.missing_slots] = whole
                 found = self._scores(left, whole)
                 if not are_all_allowed:
@@ -99,7 +104,8 @@ class Splitter:
         """Each pair of a node and one of these columns is a row of its own, until the best is picked."""
         categories = int(self._widths[columns[0]]) - 1
         own = histograms.take(self._bins.first_slots[columns, None] + np.arange(categories + 1), axis=2)
-        own = own.reshape(2, -1, categories + 1).astype(np.float64)
+        own = own.reshape(2, -1, categories + 1)
+        own[..., 1:] = np.diff(own)
         sums, missing, rows = own[..., :-1], own[..., -1:], np.arange(own.shape[1])
         totals = totals.repeat(len(columns), axis=1)[..., None]
         if categories < max(2, self._params.max_cat_to_onehot):
