@@ -26,6 +26,8 @@ _CORRUPT_TRIES = 3
 @dataclass(eq=False)
 class Held:
     assignment: pb.Assignment
+    # All that it names, by digest.
+    blobs: dict[str, pb.Blob]
     # The connection on which the coordinator last asked for it. Its transfers wait for one that is alive.
     connection: Connection
     asked: asyncio.Event = field(default_factory=asyncio.Event)

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_HEXADECIMAL = re.compile("[0-9a-f]{8,64}")
+
 
 class Desk:
     def __init__(
@@ -80,13 +82,13 @@ class Desk:
             self._workers.end(job_id)
 
     def _accept(self, connection: Connection, assignment: pb.Assignment) -> None:
-        names = [assignment.id, assignment.job, *(blob.digest for blob in _blobs(assignment))]
-        if not all(re.fullmatch("[0-9a-f]{8,64}", name) for name in names):
+        names = [assignment.id, assignment.job, *(blobs := _blobs(assignment))]
+        if not all(map(_HEXADECIMAL.fullmatch, names)):
             raise FedgeError("an assignment's ids become file names here, so they must be hexadecimal")
         if not (held := self.held.get(assignment.id)):
             for other in [held for held in self.held.values() if held.assignment.job == assignment.job]:
                 self._drop(other)
-            self.held[assignment.id] = held = Held(assignment, connection)
+            self.held[assignment.id] = held = Held(assignment, blobs, connection)
             held.task = self._start(self._see_through(held))
         held.connection = connection
         held.asked.set()
@@ -168,18 +170,17 @@ class Desk:
             held.doing = "starting"
             if folder.may_have_saved(assignment) and (finished := await in_thread(folder.load_saved, assignment)):
                 return finished
-            self._check_may_start(assignment, folder)
+            self._check_may_start(held, folder)
             if assignment.kind == "train":
                 folder.forget_results(before_round=assignment.round)
-            needed = {blob.digest for blob in _blobs(assignment)}
-            folder.keep_only({*needed, assignment.patch_base})
+            folder.keep_only({*held.blobs, assignment.patch_base})
             code = folder.code or await self._courier.fetch_code(held, folder)
             self._check_may_run(assignment, code)
             # Started before the download, so that torch loads meanwhile.
             worker = self._workers.get(assignment.job, code, self._config())
             if _can_patch(assignment, folder):
                 await self._courier.patch_model(held, folder, worker)
-                folder.keep_only(needed)
+                folder.keep_only(held.blobs)
             inputs = {name: await self._courier.fetch(held, blob, folder) for name, blob in assignment.inputs.items()}
             self._check_may_run(assignment, code)
             return await self._compute(held, folder, code, inputs)
@@ -204,11 +205,12 @@ class Desk:
             return folder.finish(assignment, result)
         return await in_thread(folder.finish, assignment, result)
 
-    def _check_may_start(self, assignment: pb.Assignment, folder: JobFolder) -> None:
+    def _check_may_start(self, held: Held, folder: JobFolder) -> None:
+        assignment = held.assignment
         if assignment.protocol != PROTOCOL:
             _decline(f"it speaks protocol {PROTOCOL}, and the coordinator {assignment.protocol}; upgrade the older")
         patched = assignment.inputs["model"].digest if _can_patch(assignment, folder) else assignment.patch.digest
-        missing = (blob for blob in _blobs(assignment) if not (blob.data or folder.has(blob.digest)))
+        missing = (blob for digest, blob in held.blobs.items() if not (folder.has(digest) or blob.data))
         planned = sum(blob.size for blob in missing if blob.digest != patched)
         planned += assignment.max_result_bytes if assignment.kind == "train" else 0
         if reason := self._limits.forbids or self._limits.refusal(self._config(), planned):
@@ -238,8 +240,9 @@ class Desk:
         return pb.Failure(assignment=assignment.id, reason=reason, declined=failed.fault == Fault.UNFIT)
 
 
-def _blobs(assignment: pb.Assignment) -> list[pb.Blob]:
-    return [assignment.bundle, *assignment.inputs.values(), *([assignment.patch] if assignment.patch_base else [])]
+def _blobs(assignment: pb.Assignment) -> dict[str, pb.Blob]:
+    blobs = [assignment.bundle, *assignment.inputs.values(), *([assignment.patch] if assignment.patch_base else [])]
+    return {blob.digest: blob for blob in blobs}
 
 
 def _can_patch(assignment: pb.Assignment, folder: JobFolder) -> bool:

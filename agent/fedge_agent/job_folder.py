@@ -24,6 +24,8 @@ from fedge_agent.kept import Kept
 
 # Shorter work is cheaper to do again after a power cut than to sync, and syncing wears SD cards.
 WORTH_SYNCING_SECONDS = 5.0
+# A round of trees has many results. Older ones are read from disk or made again, should they be asked for again.
+_RESULTS_IN_MEMORY = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class JobFolder:
         for folder in (self._blobs, self._results):
             folder.mkdir(parents=True, exist_ok=True)
         # Blobs found here at start are checked again before use, since they were never synced.
-        self._on_disk = {path.name for path in self._blobs.iterdir()}
+        self._on_disk = {path.name: path for path in self._blobs.iterdir()}
         self._whole: set[str] = set()
         self._result_files = {path.name for path in self._results.iterdir()}
         self._finished: dict[str, Finished] = {}
@@ -64,19 +66,19 @@ class JobFolder:
         return digest in self._whole
 
     def may_have(self, digest: str) -> bool:
-        return digest in self._on_disk and (self._blobs / digest).exists()
+        return digest in self._on_disk and self._on_disk[digest].exists()
 
     def blob_path(self, digest: str) -> Path:
-        self._on_disk.add(digest)
-        return self._blobs / digest
+        if digest not in self._on_disk:
+            self._on_disk[digest] = self._blobs / digest
+        return self._on_disk[digest]
 
     def mark_whole(self, digest: str) -> None:
         self._whole.add(digest)
 
     def keep_only(self, digests: Collection[str]) -> None:
-        for digest in self._on_disk.difference(digests):
-            _recycle(self._blobs / digest, self.spare_blob)
-        self._on_disk.intersection_update(digests)
+        for digest in self._on_disk.keys() - digests:
+            _recycle(self._on_disk.pop(digest), self.spare_blob)
         self._whole.intersection_update(digests)
 
     def unpack(self, packed: Blob) -> Code:
@@ -120,8 +122,10 @@ class JobFolder:
         result.payload.digest, result.payload.size = payload.digest, payload.size
         if is_saved:
             self._save(stem, result, is_precious)
-        self._finished[stem] = Finished(result, payload)
-        return self._finished[stem]
+        self._finished[stem] = finished = Finished(result, payload)
+        for older in list(self._finished)[:-_RESULTS_IN_MEMORY]:
+            del self._finished[older]
+        return finished
 
     def forget_results(self, before_round: int = 0, assignment_id: str = "") -> bool:
         """Whether there was any to forget."""

@@ -51,7 +51,7 @@ class Workers:
             worker = Worker(setup, lambda line: self._on_output(job_id, line), config.memory)
             warm = _Warm(worker, config, sockets, 0)
         self._warm.pop(job_id, None)
-        self._warm[job_id] = replace(warm, used_at=time.monotonic())
+        self._warm[job_id], warm.used_at = warm, time.monotonic()
         return warm.worker
 
     def tend(self, config: Config, too_hot: bool, end_idle_now: bool) -> None:
