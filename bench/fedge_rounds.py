@@ -32,7 +32,7 @@ def write_job(folder: Path, params: int, rounds: int, agents: str) -> Path:
     return folder
 
 
-def main() -> None:
+def main(more_tables: str = "") -> None:
     case = parse_case(__doc__)
     fedge, agent, coordinator = (
         Path(sys.executable).with_name(f"fedge{end}") for end in ("", "-agent", "-coordinator")
@@ -43,7 +43,7 @@ def main() -> None:
         server = lab.spawn("coordinator", coordinator, "run", "--state-dir", "coordinator")
         lab.wait_for(lambda: port_open(7443), "the coordinator")
         token = lab.run("token", *admin, "token", "create", "--uses", case.clients).split()[-1]
-        write_job(lab.folder / "job", case.params, case.rounds, f"min = {case.clients}")
+        write_job(lab.folder / "job", case.params, case.rounds, f"min = {case.clients}\n{more_tables}")
         agents = []
         for index in range(case.clients):
             name = f"agent{index}"
@@ -68,6 +68,7 @@ def main() -> None:
             list(accumulate(each["seconds"] for each in rounds)),
             peak.mb,
             idle,
+            round_mb=(rounds[-2]["bytes_up"] + rounds[-2]["bytes_down"]) / 1e6,
             idle_after_job_mb=max(map(rss_mb, agents)),
         )
 

@@ -18,6 +18,8 @@ from targets import Figures, Results, Verdict, judge
 
 CONTENDERS = {
     "fedge": ["fedge_rounds.py"],
+    "fedge-secure": ["fedge_secure_rounds.py"],
+    "flower-secure": ["-m", "peers.flower_secure"],
     "floor": ["-m", "peers.floor"],
     "flower": ["-m", "peers.flower"],
     "flower-legacy": ["-m", "peers.flower_legacy"],

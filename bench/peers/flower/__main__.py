@@ -32,7 +32,7 @@ def start_node(lab: Lab, index: int) -> int:
     return lab.spawn(name, "flower-supernode", *link, *own, env={"FLWR_HOME": str(lab.folder / name)})
 
 
-def main() -> None:
+def main(app_name: str = "app") -> None:
     case = parse_case(__doc__)
     venv = venvs.ensure("flower")
     with isolated() as lab:
@@ -44,7 +44,7 @@ def main() -> None:
         lab.wait_for(lambda: all("SuperNode ID" in lab.log(f"node{i}") for i in range(case.clients)), "the nodes")
         time.sleep(3)  # Each node's executor process is still starting.
         idle_mb = statistics.mean(rss_mb(node) for node in nodes)
-        app = shutil.copytree(Path(__file__).with_name("app"), lab.folder / "app")
+        app = shutil.copytree(Path(__file__).with_name(app_name), lab.folder / "app")
         with PeakMemory(link) as peak:
             lab.run("submit", "flwr", "run", app, "bench")
             round_ends = driver.follow_rounds(lab, case)

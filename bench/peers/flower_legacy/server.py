@@ -15,15 +15,20 @@ class RecordedFedAvg(FedAvg):
             record_round(last_value(tensor) for tensor in parameters.tensors)
 
 
-def main() -> None:
-    strategy = RecordedFedAvg(
+def recorded_fedavg() -> FedAvg:
+    return RecordedFedAvg(
         fraction_evaluate=0.0,
         min_fit_clients=CLIENTS,
         min_available_clients=CLIENTS,
         initial_parameters=ndarrays_to_parameters(list(initial_weights().values())),
     )
+
+
+def main() -> None:
     certificates = tuple(Path(name).read_bytes() for name in ("ca.pem", "tls.pem", "tls.key"))
-    start_server(server_address=ADDRESS, config=ServerConfig(ROUNDS), strategy=strategy, certificates=certificates)
+    start_server(
+        server_address=ADDRESS, config=ServerConfig(ROUNDS), strategy=recorded_fedavg(), certificates=certificates
+    )
 
 
 if __name__ == "__main__":
