@@ -9,7 +9,7 @@ from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
 from fedge.job import parse_job
 from fedge.methods.exchange import Reply
-from fedge.trees import sums
+from fedge.trees import binned, sums
 from fedge.trees.bins import Bins
 from support.damage import damaged
 from support.trees import Run, make_rows, write_job, write_rows
@@ -32,6 +32,18 @@ def test_the_model_is_the_same_however_the_rows_are_divided(tmp_path, objective)
     order, job = inputs[:, 1].argsort(), {"rounds": 3, "method": {"max_bin": 32}}
     divided = Run(tmp_path, inputs[order], labels[order], cuts=(2, 50, 700), **job)
     assert divided.model.digest == Run(tmp_path, inputs, labels, cuts=(), **job).model.digest
+
+
+@pytest.mark.parametrize("sum_bits", [28, 38], ids=["shared", "apart"])
+def test_the_model_is_the_same_however_the_work_is_cut_up(tmp_path, monkeypatch, sum_bits):
+    monkeypatch.setattr("fedge.trees.objective._SUM_BITS", sum_bits)
+    inputs, labels = continuous_rows("multi:softprob")
+    whole = Run(tmp_path, inputs, labels, rounds=2)
+    small = {"site.SHARD_ROWS": 300, "binned._ROWS_AT_A_TIME": 64, "binned._COLUMNS_AT_A_TIME": 2}
+    small |= {"splits._SLOTS_AT_A_TIME": 1, "sums._PIECE": 5000, "binned._stretch_of": binned._Stretch}
+    for name, value in small.items():
+        monkeypatch.setattr(f"fedge.trees.{name}", value)
+    assert Run(tmp_path, inputs, labels, rounds=2).model.digest == whole.model.digest
 
 
 @settings(max_examples=25)

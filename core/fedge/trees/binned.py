@@ -1,6 +1,7 @@
-"""A site's training rows as bins: which node each row is in, and each node's histogram."""
+"""Training rows as bins: which node each row is in, and each node's histogram."""
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from fedge.tensors.layout import Array
 from fedge.trees.bins import Bins
 from fedge.trees.forest import Heading, right_sets
 
-# So many cells, and the slots of so many columns, stay in the processor's cache.
+# A site works through its rows in shards of at most so many, whose cells stay in the processor's last cache.
+SHARD_ROWS = 2**17
+# So many cells, and the slots of so many columns, stay in its nearer ones.
 _ROWS_AT_A_TIME, _COLUMNS_AT_A_TIME = 2**12, 32
 # NumPy adds one long row far quicker than many short ones, so offsets are repeated for this many.
 _ROWS_IN_A_RUN = 64
@@ -38,9 +41,8 @@ class Gradients:
 class _Stretch:
     """Some rows of a block, as a sparse matrix with a 1 in each slot that they are in."""
 
-    def __init__(self, rows: int, columns: int) -> None:
-        runs = math.ceil(min(rows, _ROWS_AT_A_TIME) / _ROWS_IN_A_RUN)
-        self._runs = np.zeros((runs, _ROWS_IN_A_RUN * columns), np.int32)
+    def __init__(self, columns: int) -> None:
+        self._runs = np.zeros((_ROWS_AT_A_TIME // _ROWS_IN_A_RUN, _ROWS_IN_A_RUN * columns), np.int32)
         self._slots, self._ones = self._runs.reshape(-1, columns), np.ones(self._runs.size, np.int64)
         self._starts = np.arange(len(self._slots) + 1, dtype=np.int32) * columns
 
@@ -50,6 +52,10 @@ class _Stretch:
         runs += offsets
         for vector, into in zip(vectors, sums, strict=True):
             csc_matvec(len(into), len(codes), self._starts, self._runs.ravel(), self._ones, vector, into)
+
+
+# A worker does one thing at a time, so all its shards and simulated sites can share these.
+_stretch_of = cache(_Stretch)
 
 
 class BinnedRows:
@@ -63,7 +69,7 @@ class BinnedRows:
             offsets = np.pad(bins.first_slots[own], padding, constant_values=bins.slots).astype(np.int32)
             self._blocks.append((np.pad(codes[:, own], ((0, 0), padding)), np.tile(offsets, _ROWS_IN_A_RUN)))
         self._columns = [column for cells, _ in self._blocks for column in cells.T]
-        self._stretch = _Stretch(self._count, width)
+        self._stretch = _stretch_of(width)
         # The rows in the fullest slot. Until that is known, any may have all.
         self._fullest = self._count
         ones, counts = np.ones((1, self._count), np.int64), np.zeros((2, bins.slots), np.int64)
@@ -81,13 +87,12 @@ class BinnedRows:
             added[outputs[number]][rows] = values[number]
         margins += added
 
-    def histograms(self, nodes: Array, wanted: list[int], gradients: Gradients) -> Array:
-        """Int64 (2, wanted, slots)."""
+    def add_histograms(self, nodes: Array, wanted: list[int], gradients: Gradients, totals: Array) -> None:
+        """`totals` are int64 (2, wanted, slots)."""
         placed, outputs = self._place(nodes), nodes["output"].tolist()
-        found = np.zeros((2, len(wanted), self._bins.slots), np.int64)
         for index, number in enumerate(wanted):
-            self._add_up(placed[number], outputs[number], gradients, found[:, index])
-        return found
+            if len(placed[number]):
+                self._add_up(placed[number], outputs[number], gradients, totals[:, index])
 
     def _add_up(self, rows: Array, output: int, gradients: Gradients, totals: Array) -> None:
         sums = np.zeros((len(gradients.vectors), self._bins.slots + 1), np.int64)
@@ -109,8 +114,8 @@ class BinnedRows:
             self._rows = dict.fromkeys(range(self._heading.objective.outputs), np.arange(self._count))
         self._nodes = nodes[:0]
         # Rows are about to be read here and there, which is far quicker once a sweep has brought them into the cache.
-        if len(nodes) > 7 and len(self._blocks) == 1 and (cells := self._blocks[0][0]).nbytes < 2**23:
-            cells.ravel()[::64].max()
+        if len(nodes) > 7 and len(self._blocks) == 1:
+            self._blocks[0][0].ravel()[::64].max()
         splits = zip(*(nodes[name].tolist() for name in ("left", "column", "value", "missing_left")), strict=True)
         for number, (left, column, value, missing_left) in enumerate(splits):
             if left and (rows := self._rows.pop(number, None)) is not None:

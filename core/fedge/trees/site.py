@@ -1,5 +1,6 @@
 """What a worker holds for one site. It is only a cache: any request has all that it takes to build it again."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, BinaryIO
@@ -11,7 +12,7 @@ from fedge.errors import FedgeError
 from fedge.tasks.table.schema import Encoded
 from fedge.tensors.layout import Array
 from fedge.trees import survey
-from fedge.trees.binned import BinnedRows, Gradients
+from fedge.trees.binned import SHARD_ROWS, BinnedRows, Gradients
 from fedge.trees.bins import Bins
 from fedge.trees.forest import Heading, leaf_values
 from fedge.trees.growing import read_level
@@ -51,13 +52,17 @@ class Training:
 
     def __init__(self, heading: Heading, raw: RawRows, options: Options, inputs: Files) -> None:
         self.labels, self.skipped_share, self.margins = raw.labels, raw.skipped_share, raw.margins(options, inputs)
-        self.rows = BinnedRows(heading, Bins.read(read(inputs["bins"]), len(heading.columns)), raw.inputs)
-        self._bins = options["bins"]
+        self.bins, self._bins_digest = Bins.read(read(inputs["bins"]), len(heading.columns)), options["bins"]
+        step = math.ceil(len(self.labels) / math.ceil(len(self.labels) / SHARD_ROWS))
+        stretches = (slice(start, start + step) for start in range(0, len(self.labels), step))
+        self.shards = [(rows, BinnedRows(heading, self.bins, raw.inputs[rows])) for rows in stretches]
 
     def catch_up(self, options: Options, inputs: Files) -> bool:
-        return options["bins"] == self._bins and self.margins.catch_up(
-            options, inputs, lambda nodes: self.rows.add_leaves(nodes, self.margins.values)
-        )
+        return options["bins"] == self._bins_digest and self.margins.catch_up(options, inputs, self._add_round)
+
+    def _add_round(self, nodes: Array) -> None:
+        for rows, shard in self.shards:
+            shard.add_leaves(nodes, self.margins.values[:, rows])
 
 
 class TreeSite:
@@ -66,8 +71,8 @@ class TreeSite:
     ) -> None:
         self._heading, self._read_rows, self._subsample, self._seed = heading, read_rows, subsample, seed
         self._training: Training | None = None
-        # The forest that they are for, the gradients and the loss.
-        self._gradients: tuple[str, Gradients, float] | None = None
+        # The forest that they are for, each shard's gradients, and the loss.
+        self._gradients: tuple[str, list[Gradients], float] | None = None
 
     @cached_property
     def raw(self) -> RawRows:
@@ -91,7 +96,10 @@ class TreeSite:
             self._gradients = options["forest"], *self._differentiate(training, int(nodes["round"][0]))
         _, gradients, loss = self._gradients
         metrics = {"loss": loss, "skipped_share": training.skipped_share}
-        return training.rows.histograms(nodes, wanted, gradients), Report(len(training.labels), metrics)
+        histograms = np.zeros((2, len(wanted), training.bins.slots), np.int64)
+        for (_, shard), own in zip(training.shards, gradients, strict=True):
+            shard.add_histograms(nodes, wanted, own, histograms)
+        return histograms, Report(len(training.labels), metrics)
 
     def evaluate(self, options: Options, inputs: Files) -> tuple[scores.Statistics | None, Report]:
         if not (test := self._test):
@@ -106,10 +114,11 @@ class TreeSite:
         rows = self._read_rows("test")
         return RawRows(self._heading, rows) if rows and len(rows.targets) else None
 
-    def _differentiate(self, training: Training, number: int) -> tuple[Gradients, float]:
+    def _differentiate(self, training: Training, number: int) -> tuple[list[Gradients], float]:
         objective, margins = self._heading.objective, training.margins.values
         first, second = objective.gradients(margins, training.labels)
         if self._subsample < 1:
             is_drawn = np.random.default_rng([self._seed, number]).random(margins.shape) < self._subsample
             first, second = first * is_drawn, second * is_drawn
-        return training.rows.gradients(first, second), objective.loss(margins, training.labels)
+        gradients = [shard.gradients(first[:, rows], second[:, rows]) for rows, shard in training.shards]
+        return gradients, objective.loss(margins, training.labels)

@@ -56,7 +56,7 @@ class Tables:
     def _read(self, path: Path, part: str) -> Encoded | None:
         is_at_hand = part == "train" and path in self._latest
         table = self._latest.pop(path) if is_at_hand else read_split(path, part, self._params)
-        return None if table is None else self._schema.encode(table, part)
+        return None if table is None else self._schema.encode(table, part, by_column=True)
 
     def _labels(self, part: str) -> Array:
         if not self._schema.label.categories:

@@ -97,7 +97,7 @@ class Schema:
         self.label = self._label(columns[params.label_key], kinds[params.label_key], pooled["rows"])
         self._kinds: Mapping[str, str | None] = kinds
 
-    def encode(self, table: Table, split: str) -> Encoded:
+    def encode(self, table: Table, split: str, by_column: bool = False) -> Encoded:
         for field in (*self.features, self.label):
             self._check(table, field, split)
         targets = self._targets(table.columns[self._params.label_key])
@@ -107,7 +107,7 @@ class Schema:
                 f"{table.file}: most values in the column {self.label.name!r} are not among the fleet's classes; "
                 "spell them alike everywhere, or list them under [params] in classes or positive"
             )
-        inputs = encode_inputs(table, self.features, is_known)
+        inputs = encode_inputs(table, self.features, is_known, by_column)
         dtype = np.int64 if self.label.categories else np.float32
         return Encoded(inputs, targets[is_known].astype(dtype), len(table) - len(inputs))
 
@@ -165,10 +165,10 @@ class Schema:
             raise FedgeError(f"{table.file}: the column {field.name!r} is {ours} here but {theirs} in the fleet")
 
 
-def encode_inputs(table: Table, fields: Sequence[Field], wanted: Array | None = None) -> Array:
-    """`Encoded.inputs`, of all rows or of those where `wanted` is true."""
+def encode_inputs(table: Table, fields: Sequence[Field], wanted: Array | None = None, by_column: bool = False) -> Array:
+    """`Encoded.inputs`, of all rows or of those where `wanted` is true. `by_column` is its order in memory."""
     rows = np.ones(len(table), bool) if wanted is None else wanted
-    inputs = np.empty((rows.sum(), len(fields)), np.float32)
+    inputs = np.empty((rows.sum(), len(fields)), np.float32, "F" if by_column else "C")
     for position, field in enumerate(fields):
         column = table.columns[column_key(field.name)].take(rows)
         inputs[:, position] = column.values if field.categories is None else column.positions_in(field.categories)
