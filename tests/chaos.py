@@ -127,6 +127,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--secure", action="store_true", help="with secure aggregation")
     options = parser.parse_args()
     if not os.environ.get("CHAOS_HAS_MOUNTS"):
         # A mount namespace of its own, for the small disks.
@@ -143,7 +144,8 @@ def main():
         for (name, site), relay in zip(SITES.items(), relays, strict=True):
             fleet.add_agents(name, coordinator=relay.address)
             fleet.site(name, **site)
-        job = fleet.submit(TASK, rounds=100_000, agents={"min": 3}, model={"private": ["rounds"]})
+        tables = {"agents": {"min": 3}, "model": {"private": ["rounds"]}}
+        job = fleet.submit(TASK, rounds=100_000, privacy={"secure_aggregation": options.secure}, **tables)
         faults = Chaos(fleet, relays, job, options.seed).run(options.faults)
         rounds = fleet.client.call("AbortJob", job=job)["rounds"]
         assert [(each["round"], each["agents"]) for each in rounds] == [(n + 1, [*SITES]) for n in range(len(rounds))]

@@ -1,7 +1,7 @@
 """An Ask as the message that each agent gets."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from fedge.blob import INLINE_BYTES, Blob
@@ -23,8 +23,9 @@ class JobContext:
     job: Job
     bundle: Blob
     spool: Spool
-    # For each agent, the last round in which its update counted.
+    # For each agent, the last committed round that has its update, and those who have one in the round under way.
     kept_rounds: Mapping[str, int]
+    contributors: Collection[str]
     on_rejection: Callable[[str, str], None]
     # For each agent, the digest of the last model that it is known to have used.
     models_held: dict[str, str] = field(default_factory=dict)
@@ -59,8 +60,7 @@ class Assignments:
             options=json.dumps(ask.options),
             max_result_bytes=ask.max_reply_bytes,
             max_riding_bytes=self._max_riding_bytes,
-            # Who was in a secret sample is not stored, so each goes on from whatever it kept last.
-            kept_round=ask.round - 1 if ask.draw else context.kept_rounds.get(agent, 0),
+            kept_round=self._kept_round(agent, ask),
             stall_seconds=context.job.agents.stall,
             protocol=PROTOCOL,
             task_version=task_version(context.job.task),
@@ -75,6 +75,13 @@ class Assignments:
     def note_done(self, agent: str) -> None:
         if model := self._ask.of(agent).inputs_of(agent).get("model"):
             self._context.models_held[agent] = model.digest
+
+    def _kept_round(self, agent: str, ask: Ask) -> int:
+        # Who was in a secret sample is not stored, so each goes on from whatever it kept last.
+        if ask.draw:
+            return ask.round - 1
+        is_ahead = ask.kind != "train" and agent in self._context.contributors
+        return ask.round if is_ahead else self._context.kept_rounds.get(agent, 0)
 
     def _patch(self, agent: str) -> Blob | None:
         held = self._context.models_held.get(agent)

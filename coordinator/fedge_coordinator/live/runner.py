@@ -133,7 +133,9 @@ class JobRunner:
         self._tally, self._contributors = Tally(), set()
         self._kept_rounds = {agent: record["round"] for record in store.records(job_id) for agent in record["agents"]}
         self._spool = Spool(self._with.spool / job_id)
-        context = JobContext(job_id, self.job, first["bundle"], self._spool, self._kept_rounds, self._note_rejection)
+        context = JobContext(
+            job_id, self.job, first["bundle"], self._spool, self._kept_rounds, self._contributors, self._note_rejection
+        )
         if (rules := self.job.privacy).is_differential:
             metrics.EPSILON.labels(self.job.name).set(epsilon(store.spent(job_id).values(), rules.delta))
             metrics.EPSILON_BUDGET.labels(self.job.name).set(rules.epsilon or math.inf)
@@ -160,7 +162,9 @@ class JobRunner:
         number, now = commit.checkpoint.round, time.time()
         record = self._tally.record(commit, max(0.0, now - self._committed_at))
         stored = self._with.store.commit(self.stored.id, self.job, commit.checkpoint, record)
-        self._committed_at, self._contributors = now, set()
+        self._committed_at = now
+        self._kept_rounds.update(dict.fromkeys(record["agents"], number))
+        self._contributors.clear()
         if number:
             self._tally = Tally()
             metrics.count_round(self.job.name, record)
@@ -189,7 +193,6 @@ class JobRunner:
         self._tally.add_rejections(ask.kind, exchange.gather.rejected)
         if ask.settles_updates:
             self._contributors |= {reply.agent for reply in replies}
-            self._kept_rounds.update(dict.fromkeys(self._contributors, ask.round))
         return replies
 
     async def _compute(self, step: Compute) -> Computed:
