@@ -5,10 +5,13 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from io import BufferedWriter
 from pathlib import Path
 from typing import BinaryIO
 
 from blake3 import blake3
+
+from fedge.files import open_in_place
 
 # Up to this size a payload rides in its message and lives in the database. It is small enough not to hold
 # up a heartbeat on a slow link.
@@ -89,7 +92,7 @@ class BlobWriter:
         self._hasher.update(piece)
         self.size += len(piece)
         if not self._file and self.size > INLINE_BYTES:
-            self._file = self._path.open("wb")
+            self._file = BufferedWriter(open_in_place(self._path))
             self._file.write(self._head)
         if self._file:
             self._file.write(piece)
@@ -101,5 +104,6 @@ class BlobWriter:
         return Blob(self._hasher.hexdigest(), self.size, self._path if self._file else bytes(self._head))
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        if self._file and not self._file.closed:
+            with self._file:
+                self._file.truncate()

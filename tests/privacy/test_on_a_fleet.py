@@ -191,6 +191,8 @@ def test_a_simulation_runs_the_same_protocol(tmp_path):
     for name, values in weights_of(plain).items():
         np.testing.assert_allclose(weights_of(secure)[name], values, atol=1e-5)
     assert secure["rounds"][-1]["metrics"] == pytest.approx(plain["rounds"][-1]["metrics"], rel=1e-4)
+    everyone = simulated("everyone", privacy=SECURE, agents={"min": 9})
+    assert [len(record["agents"]) for record in everyone["rounds"]] == [9, 9]
     assert "running_mean is a statistic" in simulated("batchnorm", privacy={"epsilon": 8})["reason"]
     both = simulated("both", privacy=SECURE | {"epsilon": 8}, method={"name": "fedbn"})
     assert 7.9 < both["privacy"]["epsilon"] <= 8

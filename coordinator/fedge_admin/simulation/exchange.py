@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fedge.errors import FedgeError
 from fedge.job import Job
 from fedge.methods.exchange import Ask, Replies
+from fedge.privacy import MASKING
 from fedge_admin.simulation.fleet import Done, VirtualFleet
 from fedge_coordinator.rounds import gather
 from fedge_coordinator.rounds.once import gather_for
@@ -34,9 +35,11 @@ class Exchange:
 
     async def run(self) -> Replies:
         fleet = self._fleet
-        self._after(0, gather.Available([agent for agent in self._agents if agent not in fleet.away]))
-        if fleet.away:
-            self._after(self._outage, gather.Available(sorted(fleet.away)))
+        # Those in a secure sum have just answered, so they are back.
+        away = set() if self._ask.kind == MASKING else fleet.away
+        self._after(0, gather.Available([agent for agent in self._agents if agent not in away]))
+        if away:
+            self._after(self._outage, gather.Available(sorted(away)))
         while True:
             for action in self._gather.handle(await self._next_event(), fleet.now):
                 match action:

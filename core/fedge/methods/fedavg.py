@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -23,6 +24,9 @@ class Aggregation(Method):
 
     def run_round(self, this: Round) -> Script[Outcome]:
         updates = yield this.training
+        # Under [privacy] the one reply is already the mean.
+        if updates[0].summed is not None and type(self).apply is Aggregation.apply:
+            return Outcome(replace(this.model, blob=updates[0].payload), updates)
         return self.apply(this, updates, self.reducer(this, updates))
 
     @abstractmethod

@@ -82,7 +82,6 @@ class Guard:
         if step in self._sum.answers and self._sum.answers[step][0] == asked:
             return self._sum.answers[step][1]
         if step == "masked":
-            path.unlink(missing_ok=True)
             masked = party.masked(text, self._numbers(work, options, party.cohort))
             answer = Blob.write((values.view(np.uint8).data for values in masked), path)
         else:

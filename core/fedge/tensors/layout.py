@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -88,20 +88,7 @@ class Layout:
         length = int.from_bytes(blob.read(0, 8), "little")
         if length > min(MAX_HEADER_BYTES, blob.size - 8):
             raise BadPayload("the payload has no readable header")
-        header = blob.read(0, 8 + length)
-        try:
-            entries = json.loads(header[8:])
-            metadata = entries.pop("__metadata__")
-            buffers = set(json.loads(metadata["buffers"]))
-            tensors = [
-                TensorSpec(name, entry["dtype"], tuple(abs(int(n)) for n in entry["shape"][:64]), name in buffers)
-                for name, entry in entries.items()
-            ]
-            layout = cls(tensors, {alias: str(name) for alias, name in json.loads(metadata["ties"]).items()})
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise BadPayload("the payload has no readable header") from None
-        if layout.header != header or not set(layout.ties.values()) <= entries.keys():
-            raise BadPayload("the payload's header is not in fedge's form")
+        layout = _parse(blob.read(0, 8 + length))
         if blob.size < layout.size:
             raise BadPayload(f"{layout.name_at(blob.size)} is cut short")
         if blob.size > layout.size:
@@ -136,6 +123,24 @@ class Layout:
             if tensor.dtype != wanted.dtype:
                 raise BadPayload(f"{wanted.name} is {DTYPES[tensor.dtype]}, not {DTYPES[wanted.dtype]}")
         raise BadPayload(f"{min(found)} is not in the model" if found else "buffers or ties differ from the model's")
+
+
+@lru_cache(2)
+def _parse(header: bytes) -> Layout:
+    try:
+        entries = json.loads(header[8:])
+        metadata = entries.pop("__metadata__")
+        buffers = set(json.loads(metadata["buffers"]))
+        tensors = [
+            TensorSpec(name, entry["dtype"], tuple(abs(int(n)) for n in entry["shape"][:64]), name in buffers)
+            for name, entry in entries.items()
+        ]
+        layout = Layout(tensors, {alias: str(name) for alias, name in json.loads(metadata["ties"]).items()})
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise BadPayload("the payload has no readable header") from None
+    if layout.header != header or not set(layout.ties.values()) <= entries.keys():
+        raise BadPayload("the payload's header is not in fedge's form")
+    return layout
 
 
 def encode_header(tensors: Iterable[TensorSpec], metadata: Mapping[str, str]) -> bytes:
