@@ -68,7 +68,8 @@ def _read_a_digit(predict: Predict, folder: Path) -> str:
 
 def _diagnose_a_tumour(predict: Predict, folder: Path) -> str:
     row = np.loadtxt(folder / "test.csv", str, delimiter=",", skiprows=1)[0]
-    return f"gives a held-out {row[-1]} tumour a {predict(np.float32([row[:-1]]))[0, 1]:.0%} chance of being malignant"
+    chance = predict(row[None, :-1].astype(np.float32))[0, 1]
+    return f"gives a held-out {row[-1]} tumour a {chance:.0%} chance of being malignant"
 
 
 def _foresee_a_progression(predict: Predict, folder: Path) -> str:

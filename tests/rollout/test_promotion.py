@@ -8,6 +8,7 @@ from sklearn.metrics import log_loss
 
 import fedge
 from fedge.blob import Blob
+from fedge.errors import BadInput
 from support.commands import eventually
 from support.fleet import Fleet
 from support.rollouts import (
@@ -15,6 +16,7 @@ from support.rollouts import (
     add_devices,
     grow_trees,
     held_out,
+    promote,
     served_round,
     show,
     until_running,
@@ -76,3 +78,20 @@ def _is_shared(path):
     return path.stat().st_mode & (stat.S_IROTH | stat.S_IXOTH) and all(
         parent.stat().st_mode & stat.S_IXOTH for parent in path.parents if "models" in parent.parts
     )
+
+
+def test_bad_promotions_are_refused_with_the_next_step(fleet):
+    refusals = {
+        "did you mean 'trees'": {"job": "tres"},
+        "a number up to 16": {"which": 17},
+        "not a valid name": {"name": "../keys"},
+        "did you mean 'accuracy'": {"metric": "acuracy"},
+        "--int8 is for networks": {"int8": True},
+        "tolerance": {"tolerance": -1},
+        "max_slowdown": {"max_slowdown": float("nan")},
+    }
+    for words, given in refusals.items():
+        with pytest.raises(BadInput, match=words):
+            promote(fleet, **{"name": "bad", **given})
+    with pytest.raises(BadInput, match="no model 'bad' has been promoted"):
+        show(fleet, "bad")

@@ -42,7 +42,7 @@ def grow_trees(fleet, name="trees"):
     """Later rounds are better, and the last one's file is too large for the database."""
     (folder := fleet.folder / name).mkdir()
     job = {"name": name, "task": "table", "dataset": "data", "rounds": ROUNDS, "agents": {"min": 1}}
-    job |= {"method": {"name": "trees", "max_depth": 7, "eta": 0.15}, "params": {"label": "y"}}
+    job |= {"method": {"name": "trees", "max_depth": 10, "eta": 0.15, "min_child_weight": 0}, "params": {"label": "y"}}
     (folder / "job.toml").write_text(tomli_w.dumps(job | {"evaluate": {"metric": "loss"}}))
     return fleet.finish(fleet.client.submit(read_job(folder).bundle, None)["id"])
 

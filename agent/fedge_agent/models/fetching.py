@@ -1,18 +1,22 @@
 """Brings a version's files, within the owner's byte budget. One that is over a day's budget comes over several."""
 
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from fedge import text
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.link.transfer import Arrival, Corrupt
 from fedge.v1.fleet_pb2 import Blob
 from fedge.v1.rollout_pb2 import Release
 from fedge_agent import metrics
+from fedge_agent.connection import Connection, LinkLost
 from fedge_agent.models.device import Device, NotYet
 
 _CORRUPT_TRIES = 3
+_SPARE_BYTES = 2**20
 _PROGRESS_SECONDS = 2.0
 
 
@@ -20,7 +24,6 @@ class Fetcher:
     def __init__(self, device: Device, release: Release, on_progress: Callable[[str], None]) -> None:
         self._device, self._release, self._on_progress = device, release, on_progress
         self._whole: set[Path] = set()
-        self._held_up_by = ""
         self._next_progress = 0.0
 
     async def fetch(self, name: str, folder: Path) -> Path:
@@ -28,33 +31,39 @@ class Fetcher:
         # Unpacking a model with external data cuts its end off.
         if path in self._whole and path.exists() and path.stat().st_size == blob.size:
             return path
-        # Opening the file means hashing what is there, which is too much for each look at the budget.
-        if self._held_up_by == name and not self._allowed(blob):
-            raise NotYet(self._device.limits.over_budget(self._device.config(), 1))
+        # Before the file is opened, which hashes what it has so far.
+        if not path.exists() or path.stat().st_size != blob.size:
+            self._check_may_fetch(blob, path)
         for _ in range(_CORRUPT_TRIES):
             try:
                 async with self._device.download_turn:
-                    await self._try(name, blob, path)
+                    await self._try(blob, path)
             except Corrupt:
                 continue
             self._whole.add(path)
             return path
         raise FedgeError(f"the download of its {name} did not match its hash, {_CORRUPT_TRIES} times over")
 
-    async def _try(self, name: str, blob: Blob, path: Path) -> None:
-        assert self._device.connection
+    async def _try(self, blob: Blob, path: Path) -> None:
         with await in_thread(Arrival, path, blob.digest, blob.size) as arrival:
             while arrival.offset < blob.size:
-                if not (allowed := self._allowed(blob)):
-                    self._held_up_by = name
-                    raise NotYet(self._device.limits.over_budget(self._device.config(), 1))
+                connection, allowed = self._check_may_fetch(blob, path)
                 stop = min(blob.size, arrival.offset + allowed)
-                await self._device.connection.fetch_model(self._release.id, blob, arrival, stop, self._count)
+                await connection.fetch_model(self._release.id, blob, arrival, stop, self._count)
             arrival.finish()
 
-    def _allowed(self, blob: Blob) -> int:
-        left = self._device.limits.left(self._device.config())
-        return blob.size if left is None else left
+    def _check_may_fetch(self, blob: Blob, path: Path) -> tuple[Connection, int]:
+        """Over what, and how many bytes."""
+        device, config = self._device, self._device.config()
+        if not device.connection or device.connection.lost.done():
+            raise LinkLost
+        if (left := device.limits.left(config)) == 0:
+            raise NotYet(device.limits.over_budget(config, 1))
+        # Half a download that fills the disk would stop training too.
+        there = path.stat().st_blocks * 512 if path.exists() else 0
+        if blob.size - there + _SPARE_BYTES > shutil.disk_usage(path.parent).free:
+            raise NotYet(f"its disk has no room for {text.size(blob.size)}")
+        return device.connection, left or blob.size
 
     def _count(self, direction: str, length: int, done: float) -> None:
         self._device.limits.spend(length)

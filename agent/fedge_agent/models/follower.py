@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 _LOOK_SECONDS = 2.0
 # After a failure, which may have cost a download.
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 30.0, 6 * 3600.0
+# A worker may die for reasons that have nothing to do with the model.
+_SYSTEM_TRIES = 3
 
 
 @dataclass(eq=False)
@@ -35,6 +37,7 @@ class Effort:
     reason: str = ""
     due: float = 0.0
     pause: float = _FIRST_RETRY_SECONDS
+    system_faults: int = 0
     trial: Trial = field(init=False)
 
 
@@ -43,6 +46,7 @@ class Follower:
         self.shelf = shelf
         self.efforts: dict[str, Effort] = {}
         self._device, self._on_change = device, on_change
+        # No order has an empty name, so the first one is always news.
         self._order, self._news = Order(), asyncio.Event()
         self._under_way: tuple[str, asyncio.Task[None]] | None = None
         metrics.MODEL_VERSION.labels(shelf.name).set_function(lambda: shelf.current.number if shelf.current else 0)
@@ -127,14 +131,19 @@ class Follower:
 
     def _put_off(self, effort: Effort, error: WorkFailed) -> None:
         """Trouble with the device says nothing against the model, and so does not count as a failure."""
+        log.warning("model %s: version %d: %s", self.shelf.name, effort.release.number, error.in_full)
+        effort.system_faults += error.fault == Fault.SYSTEM
+        if error.fault == Fault.SYSTEM and effort.system_faults < _SYSTEM_TRIES:
+            return
         state = "waiting" if error.fault == Fault.UNFIT else "failed"
         metrics.MODEL_TRIALS.labels(state).inc()
-        log.warning("model %s: version %d: %s", self.shelf.name, effort.release.number, error.in_full)
         effort.due, effort.pause = time.monotonic() + effort.pause, min(4 * effort.pause, _LONGEST_RETRY_SECONDS)
         self._set_state(effort, state, error.in_full if self._device.config().share_logs else str(error))
 
     def _set_state(self, effort: Effort, state: str, reason: str) -> None:
-        if (state, reason) != (effort.state, effort.reason):
+        # A failure stands while it is tried again, so that an alert on it does not keep starting anew.
+        is_retry = effort.state == "failed" and state in ("fetching", "checking")
+        if not is_retry and (state, reason) != (effort.state, effort.reason):
             effort.state, effort.reason = state, reason
             self._on_change()
 

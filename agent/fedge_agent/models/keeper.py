@@ -56,7 +56,7 @@ class Keeper:
                 if lineup := await self._sync():
                     orders = {order.name: order for order in lineup.orders if _is_sound(order)}
                     for name in orders.keys() | self._followers.keys():
-                        (await self._follower(name, group)).follow(orders.get(name, pb.Order()))
+                        (await self._follower(name, group)).follow(orders.get(name, pb.Order(name=name)))
 
     async def _sync(self) -> pb.Lineup | None:
         if not (connection := self._device.connection):
@@ -77,6 +77,7 @@ class Keeper:
             await in_thread(shelf.load)
             self._followers[name] = Follower(self._device, shelf, self._must_sync.set)
             group.create_task(self._followers[name].run())
+            self._must_sync.set()
         return self._followers[name]
 
 

@@ -14,11 +14,16 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from fedge.blob import Blob
+from fedge.errors import BadInput
 from fedge.files import make_folder, move_durably, sync, write_durably
 from fedge.serving.external import MODEL_NAME
+from fedge.text import check_name
 
 _CURRENT, _PREVIOUS, _INCOMING, _ABOUT = "current.onnx", "previous.onnx", ".incoming", "about.json"
+_VERSIONS = "v[0-9]*-????????"
 
 
 @dataclass
@@ -64,7 +69,7 @@ class Shelf:
 
     def load(self) -> None:
         """A version that has been damaged counts as absent, and so is fetched again."""
-        found = filter(None, map(_read, self._root.glob("v*")))
+        found = filter(None, map(_read, self._root.glob(_VERSIONS)))
         self.versions = {version.id: version for version in found if version.is_whole()}
         self.current, self.previous = self._linked(_CURRENT), self._linked(_PREVIOUS)
 
@@ -112,7 +117,7 @@ class Shelf:
         # Even a damaged model stays until there is another, since a running application may have it open.
         kept = {self._folder_of(_CURRENT), *(version.folder for version in self.versions.values())}
         kept |= {self._root / _INCOMING / key for key in wanted if key not in self.versions}
-        for folder in {*self._root.glob("v*"), *self._root.glob(f"{_INCOMING}/*")} - kept:
+        for folder in {*self._root.glob(_VERSIONS), *self._root.glob(f"{_INCOMING}/*")} - kept:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _forget(self, version: Shelved) -> None:
@@ -131,16 +136,20 @@ class Shelf:
         return next((version for version in self.versions.values() if version.folder == folder), None)
 
     def _folder_of(self, link: str) -> Path | None:
-        path = self._root / link
-        return self._root / path.readlink().parent if path.is_symlink() else None
+        with suppress(OSError):
+            return self._root / (self._root / link).readlink().parent
+        return None
 
 
 def names_on_disk(state_dir: Path) -> list[str]:
-    return [path.parent.name for path in state_dir.glob(f"models/*/{_CURRENT}")]
+    names = []
+    for path in state_dir.glob(f"models/*/{_INCOMING}"):
+        with suppress(BadInput):
+            names.append(check_name(path.parent.name))
+    return names
 
 
 def _read(folder: Path) -> Shelved | None:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        about = json.loads((folder / _ABOUT).read_bytes())
-        return Shelved(about["id"], about["number"], dict(about["digests"]), Findings(**about["findings"]), folder)
+    with suppress(OSError, ValueError, TypeError):
+        return TypeAdapter(Shelved).validate_python({**json.loads((folder / _ABOUT).read_bytes()), "folder": folder})
     return None

@@ -18,7 +18,7 @@ from fedge.serving.tolerance import is_within
 from fedge.tasks import task_version
 from fedge.v1.fleet_pb2 import Assignment
 from fedge.v1.rollout_pb2 import Release
-from fedge.worker.messages import Report, Request, WorkFailed
+from fedge.worker.messages import DISK_FULL, Fault, Report, Request, WorkFailed
 from fedge_agent.job_folder import Code, unpack_code
 from fedge_agent.kept import Kept
 from fedge_agent.models.device import Device, NotForThisDevice, NotYet
@@ -40,14 +40,17 @@ class Trial:
         self._fetcher = Fetcher(device, release, lambda done: on_state("fetching", done))
         self._is_personal, self._worker_key = "weights" in release.files, f"{release.job} (model {shelf.name})"
         self._job_code: Code | None = None
+        # Each run finds these anew.
+        self._folder, self._files, self._unscored = Path(), dict[str, Path](), ""
+        self._current: Shelved | None = None
 
     async def run(self) -> None:
-        release, config = self._release, self._device.config()
+        release = self._release
         self._check_may_start()
         self._folder = await in_thread(self._shelf.incoming, release.id)
-        self._is_scored = bool(release.metric) and release.dataset in config.datasets
         # With no data to read, none of the job's code is fetched or run.
-        runs_code = self._is_scored or self._is_personal
+        self._unscored = self._why_no_data() if release.metric else "there is no metric to go by"
+        runs_code = self._is_personal or not self._unscored
         self._code = await self._fetch_code() if runs_code else Code(self._folder, "", "", "", "")
         names = [*(["weights"] if self._is_personal else ["model", "reference"]), *["schema"] * runs_code]
         self._files = {name: await self._fetcher.fetch(name, self._folder) for name in names}
@@ -66,7 +69,7 @@ class Trial:
             raise NotForThisDevice("its owner does not take this model; see `models` in agent.toml")
         if self._is_personal and not (self._release.dataset in config.datasets and self._kept()):
             raise NotForThisDevice("the model is personal, and this device has not trained its private part")
-        if reason := device.limits.forbids or device.limits.too_hot:
+        if reason := device.limits.forbids or device.limits.too_hot or (self._is_personal and self._why_no_data()):
             raise NotYet(reason)
 
     async def _fetch_code(self) -> Code:
@@ -76,13 +79,18 @@ class Trial:
                 unpack_code, await in_thread(Blob.from_file, packed), self._folder / "code"
             )
         code, config = self._job_code, self._device.config()
-        if self._release.task_version != task_version(code.task):
-            raise NotYet(f"its version of the built-in task {code.task!r} is not the model's; upgrade the older")
         if refusal := config.refusal(code.task, code.digest, self._device.state_dir, "fedge-agent"):
             raise NotYet(refusal)
-        if code.dataset not in config.datasets or not config.datasets[code.dataset].exists():
-            raise NotYet(f"the path of its dataset {code.dataset!r} does not exist; run `fedge-agent doctor` there")
+        if self._release.task_version != task_version(code.task):
+            self._unscored = f"its version of the built-in task {code.task!r} is not the model's"
+            if self._is_personal:
+                raise NotYet(f"{self._unscored}; upgrade the older")
         return code
+
+    def _why_no_data(self) -> str:
+        if not (path := self._device.config().datasets.get(self._release.dataset)):
+            return "it lacks the dataset"
+        return "" if path.exists() else "the path of its dataset does not exist; run `fedge-agent doctor` there"
 
     async def _examine(self) -> tuple[Path, Findings]:
         """The folder to shelve, and what was found."""
@@ -112,9 +120,16 @@ class Trial:
 
     async def _score(self, model: Path, **options: Any) -> Findings:
         metric = self._release.metric
-        if not self._is_scored:
-            return Findings(reason="not scored: " + ("it lacks the dataset" if metric else "the job names no metric"))
-        report = await self._call("score", ["schema"], model=model, metric=metric, **options)
+        if self._unscored:
+            return Findings(reason=f"not scored: {self._unscored}")
+        try:
+            report = await self._call("score", ["schema"], model=model, metric=metric, **options)
+        except WorkFailed as error:
+            # Unreadable data or a missing package says nothing against the model, which needs neither.
+            if error.fault != Fault.UNFIT or str(error) == DISK_FULL:
+                raise
+            log.warning("model %s: cannot score it: %s", self._shelf.name, error.in_full)
+            return Findings(reason=f"not scored: {error}"[:500])
         if "score" in report.metrics:
             return Findings(metric, samples=report.samples, score=report.metrics["score"])
         why = f"the task gives no {metric} for an ONNX file here" if report.samples else "it has no test data"

@@ -61,7 +61,7 @@ def promote(
         typer.Option(metavar="10%", help="This share of the devices compares it with the current one first."),
     ] = None,
     int8: Annotated[bool, typer.Option("--int8", help="Each device quantises it, and keeps that if it gains.")] = False,
-    metric: Annotated[str | None, typer.Option(help="What devices score it by. Default: the job's.")] = None,
+    metric: Annotated[str | None, typer.Option(help="What devices score it by, or none. Default: the job's.")] = None,
     tolerance: Annotated[
         float | None, typer.Option(help="What a canary or int8 may lose. Default: 0.01, a point or 1% of an error.")
     ] = None,
@@ -77,7 +77,7 @@ def promote(
     if canary is None and (deadline or max_slowdown is not None or (tolerance is not None and not int8)):
         raise BadInput("--tolerance, --max-slowdown and --deadline are a canary's rules; add --canary 10%")
     terms = {
-        "select": parse_pairs(select, "--select", "KEY=VALUE") or None,
+        "select": _selection(select) if select else None,
         "canary": None if canary is None else parse_share(canary),
         "deadline": None if deadline is None else parse_duration(deadline),
         "int8": int8,
@@ -125,6 +125,15 @@ def parse_share(text: str) -> float:
         if 0 < share < 1 or (share == 1 and match[2]):
             return share
     raise BadInput(f"--canary takes a share of the devices above 0% and up to 100%, such as 10%, not {text!r}")
+
+
+def _selection(pairs: list[str]) -> dict[str, list[str]]:
+    """A key that is given several times admits any of its values."""
+    chosen: dict[str, list[str]] = {}
+    for pair in pairs:
+        for key, value in parse_pairs([pair], "--select", "KEY=VALUE").items():
+            chosen.setdefault(key, []).append(value)
+    return chosen
 
 
 def _watch_to_the_end(client: "Client", model: model_view.View, number: int, as_json: bool) -> None:

@@ -76,7 +76,7 @@ def _judge_scores(terms: Terms, trials: Sequence[Trial]) -> tuple[bool, str]:
     """Each test sample has the same weight, so a device with five of them cannot turn a model back by chance."""
     if not (compared := list(filter(_is_compared, trials))):
         if not terms.metric:
-            return True, "the job has no metric to compare"
+            return True, "there was no metric to compare"
         is_scored = any(trial.score is not None for trial in trials)
         return True, "there was no current model to compare with" if is_scored else "none could score it"
     weights = [trial.samples for trial in compared]

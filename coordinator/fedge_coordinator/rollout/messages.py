@@ -8,7 +8,7 @@ from fedge.v1.fleet_pb2 import Blob
 from fedge_coordinator.rollout.versions import Device, Holding, Trial, Version, on_trial, target
 
 _STATES = ("fetching", "checking", "ready", "waiting", "skipped", "failed")
-_MAX_TRIALS, _MAX_ID, _MAX_REASON = 4, 64, 1000
+_MAX_TRIALS, _MAX_ID, _MAX_REASON = 8, 64, 1000
 # So that no sum of reports overflows.
 _LARGEST, _MOST_SAMPLES = 1e100, 2**40
 

@@ -48,7 +48,8 @@ class Rollouts:
 
     def versions_of(self, name: str) -> list[Version]:
         if name not in self.models:
-            raise BadInput(f"no model {name!r} has been promoted; {suggest(name, self.models)}")
+            advice = suggest(name, self.models) if self.models else "`fedge model promote JOB` does that"
+            raise BadInput(f"no model {name!r} has been promoted; {advice}")
         return self.models[name]
 
     def check_promotion(self, name: str, job: str, round_number: int, terms: Terms) -> Version | None:
@@ -169,7 +170,7 @@ class Rollouts:
         self._may_be_stale = False
 
     async def _refresh(self) -> None:
-        """A write that seemed to fail may have committed, if it was the database's answer that was lost."""
+        """A write may have committed although its caller hung up, or the database's answer was lost."""
         if self._may_be_stale:
             self._load(await in_thread(self._store.versions))
             self._may_be_stale = False

@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from fedge.errors import BadInput, FedgeError
-from fedge.job import Agents
 from fedge.settings import Seconds, Settings
 from fedge.text import listing
 
@@ -22,7 +21,8 @@ KEPT_VERSIONS = 5
 class Terms(Settings):
     """What the operator asked for, with the job's defaults filled in."""
 
-    select: dict[str, str | list[str]] = {}
+    # For each label, the values that a device may have.
+    select: dict[str, Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]] = {}
     metric: str = Field("", max_length=64)
     lower_is_better: bool = False
     tolerance: float = Field(0.01, ge=0, allow_inf_nan=False)
@@ -33,10 +33,10 @@ class Terms(Settings):
     deadline: Annotated[Seconds, Field(gt=0, le=366 * 86400)] = 86400
 
     def selects(self, labels: Mapping[str, str]) -> bool:
-        return not self.select or Agents(select=self.select).selects(dict(labels))
+        return all(labels.get(key) in values for key, values in self.select.items())
 
     def covers(self, other: "Terms") -> bool:
-        return all(other.select.get(key) == wanted for key, wanted in self.select.items())
+        return all(key in other.select and set(other.select[key]) <= set(own) for key, own in self.select.items())
 
 
 class Contents(Settings):

@@ -1,6 +1,5 @@
 """Makes a version out of a job's round."""
 
-import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from fedge_coordinator.store.jobs import StoredJob
 
 # What canaries and int8 go by where the job names no metric: the first of these that it reports.
 _USUAL_METRICS = ("accuracy", "loss")
+_NO_METRIC = "none"
 
 
 async def promote(
@@ -49,19 +49,18 @@ async def promote(
         metadata=metadata if "weights" in files else {},
         kept_rounds=trained if "weights" in files else {},
     )
-    # Shielded, so that a caller who hangs up cannot come between the commit and the word to the devices.
-    return await asyncio.shield(coordinator.rollouts.promote(name, terms, contents, files, who))
+    return await coordinator.rollouts.promote(name, terms, contents, files, who)
 
 
 def _terms(job: Job, asked: Mapping[str, Any], reported: set[str]) -> Terms:
     terms = settings.validate(Terms, {"select": job.agents.select, **asked}, "fedge model promote")
     evaluated = {name for name in reported if not name.startswith("train_")}
-    if terms.metric and terms.metric not in evaluated:
+    if terms.metric not in ("", _NO_METRIC, *evaluated):
         raise BadInput(
             f"--metric: the job's evaluation reports no {terms.metric!r}; {suggest(terms.metric, evaluated)}"
         )
     choices = [terms.metric, job.evaluate.metric, *(_USUAL_METRICS if terms.canary or terms.int8 else ())]
-    metric = next((name for name in choices if name and name in evaluated), "")
+    metric = "" if terms.metric == _NO_METRIC else next((n for n in choices if n and n in evaluated), "")
     if terms.int8 and job.method.runner:
         raise BadInput(f"--int8 is for networks, and this job's method is {job.method.name}")
     if terms.int8 and not metric:

@@ -1,6 +1,5 @@
 """The admin service's calls about promoted models."""
 
-import asyncio
 import json
 import tempfile
 from pathlib import Path
@@ -33,7 +32,7 @@ class RegistryCalls(Service):
     @allow("operator")
     async def PromoteModel(self, request: pb.PromoteRequest, context: Context, caller: Subject) -> pb.Document:
         try:
-            terms = dict(json.loads(request.terms or "{}"))
+            terms = {**json.loads(request.terms or "{}")}
         except (ValueError, TypeError, RecursionError):
             raise BadInput("the terms of a promotion must be a JSON object") from None
         with tempfile.TemporaryDirectory(dir=self._coordinator.workshop.scratch) as folder:
@@ -43,7 +42,7 @@ class RegistryCalls(Service):
 
     @allow("operator")
     async def RollBackModel(self, request: pb.RollBackRequest, context: Context, caller: Subject) -> pb.Document:
-        withdrawn = await asyncio.shield(self._coordinator.rollouts.roll_back(request.name, request.to, caller.name))
+        withdrawn = await self._coordinator.rollouts.roll_back(request.name, request.to, caller.name)
         return await self._model(request.name, rolled_back=[version.number for version in withdrawn])
 
     async def _model(self, name: str, with_devices: bool = False, **more: Any) -> pb.Document:

@@ -1,6 +1,7 @@
 """Scores an ONNX file with the task's own evaluation, by passing it off as a torch module."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ class OnnxScorer(TaskRunner):
         self._task.round = request.round
         try:
             self._adopt_schema(inputs["schema"].read())
-            self._adopt_site()
+            # A device that only tests may have nothing to describe, and only private tensors depend on that.
+            with nullcontext() if self._job.private else suppress(Exception):
+                self._adopt_site()
             data = self._data("test")
         except Exception as error:
-            # Data that cannot be read says nothing against the model.
             failure = classify(error, self._setup)
             raise WorkFailed(Fault.UNFIT, f"its test data cannot be read: {failure}", failure.private) from None
         if not (samples := _length(data)):
@@ -55,6 +57,9 @@ class _StandIn(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             raise _NotInTheFile(name) from None
+
+    def __getitem__(self, key: object) -> Any:
+        raise _NotInTheFile(key)
 
     def forward(self, *inputs: Any, **named: Tensor) -> Any:
         if not self.calls:
