@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+WEED ?= $(or $(shell command -v weed),$(CURDIR)/.venv/seaweedfs/bin/weed)
 
-.PHONY: demo install test test-slow test-cuda chaos lint stubs bench
+.PHONY: demo install test test-slow test-cluster test-cuda chaos lint stubs bench
 
 demo: .venv/runtime-installed
 	$(BIN)/fedge demo
@@ -10,10 +11,14 @@ demo: .venv/runtime-installed
 install: .venv/tools-installed
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not cuda"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not cuda and not cluster"
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 -m slow
+
+# Needs Debian's postgresql, haproxy and iproute2, and micromamba unless SeaweedFS is installed.
+test-cluster: install $(WEED)
+	WEED=$(WEED) tests/cluster/isolated $(BIN)/pytest tests/cluster
 
 test-cuda: install
 	$(BIN)/pytest -m cuda
@@ -38,6 +43,9 @@ stubs: install
 # Rounds, beside Flower and FLARE. docs/benchmarks.md lists the other scripts.
 bench: install
 	$(BIN)/python bench/rounds.py
+
+$(CURDIR)/.venv/seaweedfs/bin/weed: | .venv/runtime-installed
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --override-channels --channel conda-forge seaweedfs=4.18
 
 .venv/runtime-installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -15,13 +15,12 @@ from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
 from fedge.files import replacing
 from fedge.link.channel import client_options, credentials, watchful_options
-from fedge.link.finding import Found, find_coordinator, handover_seconds
+from fedge.link.finding import Found, reach_coordinator
 from fedge.link.identity import Identity
 from fedge.v1 import admin_pb2 as pb
 from fedge.v1.admin_pb2_grpc import AdminServiceStub
 
 ENDED = ("completed", "failed", "aborted")
-_CONNECT_SECONDS = 10
 _CALL_SECONDS = 120
 
 
@@ -105,20 +104,13 @@ class Client:
         # Another command may have renewed it since this one began.
         self.identity = Identity.load(self._profile)
         self._renew_if_due()
-        addresses, options = self.identity.addresses, watchful_options if is_watching else client_options
-        if found := find_coordinator(
-            addresses,
-            credentials(self.identity),
-            options,
-            seconds=_CONNECT_SECONDS,
-            at_least=handover_seconds(addresses),
-        ):
+        identity, options = self.identity, watchful_options if is_watching else client_options
+        found = reach_coordinator(identity.addresses, credentials(identity), identity.roots, options)
+        if isinstance(found, Found):
             self._learn(found)
             return AdminServiceStub(found.channel)
-        from fedge.link.diagnose import diagnose_all
-
         refused = f"the coordinator refuses the certificate in {self._profile}; try `fedge renew`, or log in again."
-        raise Unreachable(diagnose_all(addresses, self.identity.roots) or refused)
+        raise Unreachable(found or refused)
 
     def _learn(self, found: Found) -> None:
         if self.identity.following(found.addresses, found.address) is not self.identity:

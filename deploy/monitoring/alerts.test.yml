@@ -22,6 +22,22 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'fedge_ready', values: 1 0x20}
+    alert_rule_test:
+      - alertname: FedgeCannotLead
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A coordinator can neither lead nor stand by. systemctl status fedge-coordinator says why.
+  - interval: 1m
+    input_series:
+      - {series: 'fedge_ready', values: 1 0 1x20}
+    alert_rule_test:
+      - {alertname: FedgeCannotLead, eval_time: 3m, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
       - {series: 'fedge_jobs_paused_by_storage', values: 0 1x20}
     alert_rule_test:
       - alertname: FedgeStoragePaused

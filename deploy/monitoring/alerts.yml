@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: The coordinator does not answer. See journalctl -u fedge-coordinator.
 
+      - alert: FedgeCannotLead
+        expr: fedge_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A coordinator can neither lead nor stand by. systemctl status fedge-coordinator says why.
+
       - alert: FedgeStoragePaused
         expr: fedge_jobs_paused_by_storage > 0
         for: 2m

@@ -38,7 +38,14 @@ def test_every_alert_fires_when_it_should():
 
 @needs("shellcheck")
 def test_scripts_pass_shellcheck():
-    call("shellcheck", DEPLOY / "install", DEPLOY / "command", CHECKOUT / "tests/deploy/boot", CHECKOUT / ".ci/run")
+    call(
+        "shellcheck",
+        DEPLOY / "install",
+        DEPLOY / "command",
+        CHECKOUT / "tests/deploy/boot",
+        CHECKOUT / ".ci/run",
+        CHECKOUT / "tests/cluster/isolated",
+    )
 
 
 @pytest.mark.parametrize(

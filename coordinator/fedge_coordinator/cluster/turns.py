@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_TRY_SECONDS, _WATCH_SECONDS, _CHORE_SECONDS = 0.5, 0.1, 1.0
+_TRY_SECONDS, _RECONNECT_SECONDS, _WATCH_SECONDS, _CHORE_SECONDS = 0.5, 1.0, 0.1, 1.0
 # A busy event loop keeps the lead, and one that hangs for this long does not.
 _HUNG_SECONDS = 8.0
 # Jobs that wait for a silent bucket each hold one, and must leave some for calls.
@@ -42,7 +42,7 @@ class Turns:
                 if not (trouble := _problem(error)):
                     raise
                 self._role.stand_by(trouble)
-            await asyncio.sleep(_TRY_SECONDS)
+            await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _one_session(self) -> None:
         # Read each time, so that a new password needs no restart.

@@ -15,6 +15,7 @@ from fedge.link.channel import proxy_for
 from fedge.text import listing, timestamp
 
 _TIMEOUT_SECONDS = 5
+_HUNG_UP = "it hangs up at once, as a load balancer does that has nowhere to send a connection"
 # OpenSSL's verification results.
 _NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_ADDRESS = 9, 10, 62, 64
 
@@ -32,6 +33,8 @@ def diagnose(address: str, roots: str, proxy: str | None = None) -> str | None:
     except ConnectionRefusedError:
         listener = f"the proxy {urlsplit(proxy).hostname}" if proxy else f"the coordinator at {address}"
         return f"cannot reach {listener}: connection refused. Is it running?"
+    except (ssl.SSLEOFError, ConnectionResetError):
+        return f"cannot reach the coordinator at {address}: {_HUNG_UP}. Is a coordinator running behind it?"
     except (OSError, http.client.HTTPException) as error:
         route = f" through the proxy {urlsplit(proxy).hostname}" if proxy else ""
         return f"cannot reach the coordinator at {address}{route}: {error}. Check the network and any firewall"
@@ -53,6 +56,10 @@ def diagnose_all(addresses: Sequence[str], roots: str, proxy: str | None = None)
 def is_unreachable(problem: str) -> bool:
     """Whether a diagnosis is about the network, as against TLS."""
     return problem.startswith(("cannot reach", "cannot look up"))
+
+
+def is_between_leaders(problem: str) -> bool:
+    return _HUNG_UP in problem
 
 
 def _explain(code: int, address: str, encoded_certificate: bytes) -> str:

@@ -13,8 +13,7 @@ from fedge.files import write_durably
 from fedge.link import keys
 from fedge.link.address import enrolment_address
 from fedge.link.channel import client_options, credentials
-from fedge.link.diagnose import diagnose_all
-from fedge.link.finding import find_coordinator, handover_seconds
+from fedge.link.finding import Found, find_coordinator, reach_coordinator
 from fedge.link.identity import Identity
 from fedge.link.token import decode_token
 from fedge.v1.enrolment_pb2 import Certificate, JoinRequest, RenewRequest
@@ -62,17 +61,16 @@ def _call(
     identity: Identity | None,
     proxy: str | None,
 ) -> Certificate:
-    # A valid certificate renews on the main port, so the enrolment port may be closed between enrolments.
-    enrolment = list(map(enrolment_address, addresses))
-    routes = [(addresses, credentials(identity), 0.0)] if identity else []
-    routes += [(enrolment, grpc.ssl_channel_credentials(roots.encode()), handover_seconds(addresses))]
     options = partial(client_options, proxy=proxy)
-    for choices, route_credentials, at_least in routes:
-        if found := find_coordinator(choices, route_credentials, options, seconds=_CALL_SECONDS, at_least=at_least):
-            with found.channel as channel:
-                if reply := _ask(EnrolmentServiceStub(channel), request):
-                    return reply
-    raise FedgeError(diagnose_all(enrolment, roots, proxy) or "the coordinator did not answer; run this again")
+    # A valid certificate renews on the main port, so the enrolment port may be closed between enrolments.
+    found = find_coordinator(addresses, credentials(identity), options, seconds=_CALL_SECONDS) if identity else None
+    open_to_all = list(map(enrolment_address, addresses)), grpc.ssl_channel_credentials(roots.encode())
+    reached = found or reach_coordinator(*open_to_all, roots, options, proxy)
+    if isinstance(reached, Found):
+        with reached.channel as channel:
+            if reply := _ask(EnrolmentServiceStub(channel), request):
+                return reply
+    raise FedgeError(reached if isinstance(reached, str) else "the coordinator did not answer; run this again")
 
 
 def _ask(stub: EnrolmentServiceStub, request: JoinRequest | RenewRequest) -> Certificate | None:

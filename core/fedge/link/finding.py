@@ -6,17 +6,19 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from fedge.link.channel import Options, client_options
+from fedge.link.channel import Options
 
 # In the trailer of a health check: the addresses of all of a cluster's coordinators, with spaces between.
 ADDRESSES_KEY = "fedge-addresses"
 # How long a standby may take to open its ports after the leader has closed its own.
 _HANDOVER_SECONDS = 3.0
+_COMMAND_SECONDS = 12.0
 # The order of the addresses is a preference, so each has a head start on the next.
 _HEAD_START_SECONDS = 1.0
 # An address is dialled again while others are awaited. So is a silent one, since a balancer may choose better.
@@ -35,7 +37,7 @@ class Found:
 def find_coordinator(
     addresses: Sequence[str],
     credentials: grpc.ChannelCredentials,
-    options: Callable[[str], Options] = client_options,
+    options: Callable[[str], Options],
     *,
     seconds: float,
     at_least: float = 0,
@@ -67,9 +69,23 @@ def find_coordinator(
             channel.close()
 
 
-def handover_seconds(addresses: Sequence[str]) -> float:
-    """How long a command keeps trying when all refuse."""
-    return _HANDOVER_SECONDS if len(addresses) > 1 else 0.0
+def reach_coordinator(
+    addresses: Sequence[str],
+    credentials: grpc.ChannelCredentials,
+    roots: str,
+    options: Callable[[str], Options],
+    proxy: str | None = None,
+) -> Found | str | None:
+    """For a command: it sits out a takeover. Otherwise it gives what is wrong, or None if that is not the network."""
+    find = partial(find_coordinator, addresses, credentials, options, seconds=_COMMAND_SECONDS)
+    if found := find(at_least=_HANDOVER_SECONDS if len(addresses) > 1 else 0):
+        return found
+    from fedge.link.diagnose import diagnose_all, is_between_leaders
+
+    problem = diagnose_all(addresses, roots, proxy)
+    if problem and not is_between_leaders(problem):
+        return problem
+    return find(at_least=_COMMAND_SECONDS if problem else 0) or problem
 
 
 def _check(address: str, channel: grpc.Channel, report: Callable[..., None]) -> None:
