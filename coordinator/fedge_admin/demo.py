@@ -118,5 +118,5 @@ def _promote(fleet: LoopbackFleet, job_id: str, agent: str) -> Predictor:
     model = model_view.follow(fleet.client, promoted, promoted["version"])
     if any(number for state, number in model["progress"].items() if state != "running"):
         raise FedgeError(model_view.summary(model, promoted["version"]))
-    note(model_view.progress(model))
+    note(model_view.progress(model["versions"][-1]))
     return Predictor(model["name"], fleet.folder / agent)

@@ -44,22 +44,21 @@ def headline(model: View, number: int) -> str:
     phrases = {"canary": "is with its canaries", "rolled_back": "was rolled back"}
     state = phrases.get(version["state"], f"is {version['state']}")
     line = f"{model['name']} version {number} {state}: {version['reason']}"
-    return f"{line}\n{progress(model)}" if model["live"] else line
+    return f"{line}\n{progress(version)}" if version["state"] == "live" else line
 
 
-def progress(model: View) -> str:
-    counts = ", ".join(f"{number} {state}" for state, number in model["progress"].items() if number)
-    return f"Devices, with version {model['live']} live: {counts or 'it selects none yet'}."
+def progress(version: View) -> str:
+    counts = ", ".join(f"{number} {state}" for state, number in version["progress"].items() if number)
+    return f"Its devices: {counts}." if counts else "It selects no device yet."
 
 
 def summary(model: View, number: int) -> str:
-    troubles = (f"{device['name']}: {device['state']}: {device['reason']}" for device in model["troubles"])
-    return "\n".join([headline(model, number), *troubles])
+    troubles = model["versions"][number - 1]["troubles"]
+    return "\n".join([headline(model, number), *(f"{t['name']}: {t['state']}: {t['reason']}" for t in troubles)])
 
 
-def has_succeeded(model: View, number: int) -> bool:
-    counts = model["progress"]
-    return model["versions"][number - 1]["state"] == "live" and counts["running"] > 0 and not counts["failed"]
+def has_succeeded(version: View) -> bool:
+    return version["state"] == "live" and version["progress"]["running"] > 0 and not version["progress"]["failed"]
 
 
 def follow(client: "Client", model: View, number: int) -> View:
@@ -72,7 +71,7 @@ def follow(client: "Client", model: View, number: int) -> View:
 
 def _is_over(model: View, number: int) -> bool:
     """Devices that are offline or wait for their owner catch up later. They are waited for only if all of them are."""
-    state, counts = model["versions"][number - 1]["state"], model["progress"]
+    state, counts = (model["versions"][number - 1][key] for key in ("state", "progress"))
     if state != "live":
         return bool(state != "canary")
     may_yet_start = counts["waiting"] or counts["offline"]
@@ -117,8 +116,8 @@ def _redraw(states: Iterable[View], number: int) -> Iterator[View]:
 
     with Live(console=Console(stderr=True), transient=True, redirect_stdout=False) as live:
         for model in states:
-            version, counts = model["versions"][number - 1], model["progress"]
-            total, is_canary = max(sum(counts.values()) - counts["skipped"], 1), version["state"] == "canary"
+            state, counts = (model["versions"][number - 1][key] for key in ("state", "progress"))
+            total, is_canary = max(sum(counts.values()) - counts["skipped"], 1), state == "canary"
             bar = ProgressBar(total=total, completed=counts["running"], width=60, pulse=is_canary)
             live.update(Group(bar, Text("\n" + text.printable(summary(model, number)))))
             yield model

@@ -150,10 +150,10 @@ class Daemon:
             try:
                 await fleet.save_presence()
                 await self._coordinator.job_log.save()
-                await self._coordinator.rollouts.tend()
                 if time.monotonic() > self._gauges_due:
                     self._close_expired_sessions()
                     await self._set_gauges()
+                await self._coordinator.rollouts.tend()
             except Exception as error:
                 # Jobs report a full disk themselves, and these writes are tried again.
                 if not storage_trouble(error):

@@ -143,6 +143,18 @@ def test_other_users_can_pass_through_to_shared_files_only(machine):
     assert "sudo" in machine.run(f"{as_pi} {AGENT} status", 1).stderr
 
 
+def test_another_users_application_can_use_a_promoted_model_and_read_nothing_else(machine):
+    state, as_pi = f"/var/lib/{AGENT}", "setpriv --reuid pi --regid pi --clear-groups env HOME=/home/pi"
+    machine.run("fedge job submit /mnt/jobs/adder --wait; fedge model promote adder --wait")
+    predict = "import fedge; print(fedge.Predictor('adder').predict([[1, 1, 1, 1]]).item())"
+    assert machine.output(f'{as_pi} /opt/fedge/bin/python -c "{predict}"') == "15.0"
+    files = machine.output(f"find {state} -type f ! -name shared ! -name agent.toml").split()
+    readable = [path for path in files if machine.run(f"{as_pi} test -r {path}", None).returncode == 0]
+    assert f"{state}/identity.toml" in files
+    assert readable == [machine.output(f"realpath {state}/models/adder/current.onnx")]
+    machine.run(f"{as_pi} touch {state}/models/adder/current.onnx", 1)
+
+
 @pytest.mark.parametrize("unit", [AGENT, COORDINATOR])
 def test_other_services_sockets_and_shared_memory_are_hidden(machine, unit):
     machine.run(f"""

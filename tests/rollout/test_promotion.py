@@ -95,3 +95,11 @@ def test_bad_promotions_are_refused_with_the_next_step(fleet):
             promote(fleet, **{"name": "bad", **given})
     with pytest.raises(BadInput, match="no model 'bad' has been promoted"):
         show(fleet, "bad")
+
+
+@pytest.mark.slow
+def test_waiting_for_a_version_that_selects_nobody_fails(fleet):
+    promote(fleet, "narrow")
+    until_running(fleet, "narrow", 1, "a")
+    nowhere = ("--name", "narrow", "--select", "site=nowhere", "--wait")
+    assert "It selects no device yet" in fleet.fedge("model", "promote", "trees", *nowhere, status=1).stdout

@@ -56,6 +56,9 @@ class Trial:
         self._files = {name: await self._fetcher.fetch(name, self._folder) for name in names}
         self._on_state("checking", "")
         async with self._device.work_turn:
+            # The owner may have had a change of mind since.
+            if runs_code:
+                await self._fetch_code()
             self._current = self._shelf.current
             try:
                 made, findings = await self._examine()
@@ -138,7 +141,9 @@ class Trial:
     async def _choose_precision(self, model: Path, findings: Findings) -> tuple[Path, Findings]:
         release, small = self._release, await in_thread(self._new_place, "int8")
         try:
-            await self._call("quantise", [], {"result": small}, model=model)
+            await self._call(
+                "quantise", ["schema"], {"result": small}, model=model, metric=release.metric, calibrates=True
+            )
             times = await self._time(float=model, int8=small)
             speed = f"{times['float'] / times['int8']:.2g}x as fast"
             if times["int8"] > _INT8_TIME * times["float"]:

@@ -94,7 +94,8 @@ def promote(
     if wait:
         note(f"{promoted} Ctrl-C stops the watching, not the rollout.")
         _watch_to_the_end(client, model, model["version"], as_json)
-    emit(model, as_json, lambda _: f"{promoted} Follow it: fedge model show {model['name']}")
+    state = model_view.headline(model, model["version"]).splitlines()[-1]
+    emit(model, as_json, lambda _: f"{promoted}\n{state}\nFollow it: fedge model show {model['name']}")
 
 
 @app.command()
@@ -139,4 +140,4 @@ def _selection(pairs: list[str]) -> dict[str, list[str]]:
 def _watch_to_the_end(client: "Client", model: model_view.View, number: int, as_json: bool) -> None:
     model = model_view.follow(client, model, number)
     emit(model, as_json, lambda model: model_view.summary(model, number))
-    raise typer.Exit(0 if model_view.has_succeeded(model, number) else 1)
+    raise typer.Exit(0 if model_view.has_succeeded(model["versions"][number - 1]) else 1)

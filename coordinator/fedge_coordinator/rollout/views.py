@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from fedge.text import timestamp
@@ -11,6 +10,7 @@ from fedge_coordinator.rollout.roster import Census
 from fedge_coordinator.rollout.versions import Device, Trial, Version, on_trial, successors, target
 
 View = dict[str, Any]
+_NAMED_TROUBLES = 10
 
 
 def model(versions: Sequence[Version], census: Census, with_devices: bool = True) -> View:
@@ -18,18 +18,17 @@ def model(versions: Sequence[Version], census: Census, with_devices: bool = True
     running = Counter(device.holding.running for device in devices)
     rows = [_device(versions, numbers, device) for device in devices]
     rows = [row for row in rows if row["version"] or row["wanted"] or row["canary"]]
-    counts = Counter(row["state"] for row in rows if row["wanted"])
-    live = next((version.number for version in reversed(versions) if version.state == "live"), None)
-    troubled = [row for row in rows if row["state"] in ("failed", "waiting", "skipped")]
+    bound_for: dict[int | None, list[View]] = {}
+    for row in rows:
+        bound_for.setdefault(row["wanted"], []).append(row)
     return {
         "name": versions[0].name,
-        "live": live,
-        "versions": [_version(versions, version) | {"running_on": running[version.id]} for version in versions],
-        "progress": {state: counts[state] for state in metrics.DEVICE_STATES},
-        "troubles": [
-            {key: row[key] for key in ("name", "state", "reason")}
-            for row in sorted(troubled, key=lambda row: row["state"] != "failed")[:10]
+        "live": next((version.number for version in reversed(versions) if version.state == "live"), None),
+        "versions": [
+            _version(versions, v) | {"running_on": running[v.id]} | _progress(bound_for.get(v.number, []))
+            for v in versions
         ],
+        **_progress([row for row in rows if row["wanted"]]),
         **({"devices": rows} if with_devices else {}),
     }
 
@@ -41,6 +40,15 @@ def set_gauges(models: Mapping[str, Sequence[Version]], census: Census) -> None:
         metrics.MODEL_CANARY.labels(name).set(bool(on_trial(versions)))
         for state, number in view["progress"].items():
             metrics.MODEL_DEVICES.labels(name, state).set(number)
+
+
+def _progress(rows: Sequence[View]) -> View:
+    counts = Counter(row["state"] for row in rows)
+    troubled = [row for state in ("failed", "waiting", "skipped") for row in rows if row["state"] == state]
+    return {
+        "progress": {state: counts[state] for state in metrics.DEVICE_STATES},
+        "troubles": [{key: row[key] for key in ("name", "state", "reason")} for row in troubled[:_NAMED_TROUBLES]],
+    }
 
 
 def _version(versions: Sequence[Version], version: Version) -> View:
@@ -76,12 +84,12 @@ def _device(versions: Sequence[Version], numbers: Mapping[str, int], device: Dev
     reason = f"{trial.state} {trial.reason}".strip() if trial.is_under_way and state == "updating" else trial.reason
     is_canary = device.id in newest.canaries and (newest.id in holding.trials or newest.state == "canary")
     return {
-        **asdict(own),
+        **vars(own),
         "name": device.name,
         "online": device.is_online,
         "version": numbers.get(holding.running),
         "wanted": wanted.number if wanted else None,
         "state": state,
         "reason": reason,
-        "canary": asdict(device.trial(newest)) if is_canary else None,
+        "canary": vars(device.trial(newest)) if is_canary else None,
     }

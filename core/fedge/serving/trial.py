@@ -86,8 +86,10 @@ class TrialRunner:
         """Calibrated on batches that the model met when it was scored."""
         from fedge.serving.quantise import quantise
 
+        if (source := request.options["model"]) not in self._calibration:
+            self._score(request, inputs, outputs)
         with tempfile.TemporaryDirectory() as folder:
-            source, target = request.options["model"], Path(folder, "int8.onnx")
+            target = Path(folder, "int8.onnx")
             quantise(Path(source), target, self._calibration[source].feeds)
             with target.open("rb") as file:
                 shutil.copyfileobj(file, outputs["result"])
