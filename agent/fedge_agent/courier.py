@@ -52,7 +52,7 @@ class Courier:
         """The worker does it, which keeps NumPy out of the daemon. What it makes must have the model's digest."""
         assignment, digest = held.assignment, held.assignment.inputs["model"].digest
         inputs = {
-            "model": folder.blob_path(assignment.patch_base),
+            "model": folder.source(assignment.patch_base),
             "patch": await self.fetch(held, assignment.patch, folder),
         }
         try:
@@ -61,25 +61,21 @@ class Courier:
             log.warning("job %s: fetching the whole model, as patching failed: %s", assignment.job, error.in_full)
             return
         if (await in_thread(Blob.from_file, folder.spare_blob)).digest == digest:
-            folder.spare_blob.replace(folder.blob_path(digest))
-            folder.mark_whole(digest)
+            folder.mark_whole(digest, folder.spare_blob.replace(folder.blob_path(digest)))
 
-    async def fetch(self, held: Held, blob: pb.Blob, folder: JobFolder) -> Path:
-        path = folder.blob_path(blob.digest)
-        if folder.has(blob.digest):
-            return path
-        if Blob.of(data := blob.data).digest == blob.digest:
+    async def fetch(self, held: Held, blob: pb.Blob, folder: JobFolder) -> Path | bytes:
+        if folder.has(digest := blob.digest):
+            return folder.source(digest)
+        if Blob.of(data := blob.data).digest == digest:
             self._count(held, "down", len(data), 1)
-            path.write_bytes(data)
+            folder.mark_whole(digest, data)
         else:
+            path, count = folder.blob_path(digest), partial(self._count, held)
             await self._transfer(
-                held,
-                lambda link: link.download(
-                    held.assignment.id, blob, path, folder.spare_blob, partial(self._count, held)
-                ),
+                held, lambda link: link.download(held.assignment.id, blob, path, folder.spare_blob, count)
             )
-        folder.mark_whole(blob.digest)
-        return path
+            folder.mark_whole(digest, path)
+        return folder.source(digest)
 
     async def hand_in(self, held: Held, finished: Finished) -> None:
         result, payload, count = finished.result, finished.payload, partial(self._count, held)

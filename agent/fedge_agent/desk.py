@@ -185,7 +185,7 @@ class Desk:
             self._check_may_run(assignment, code)
             return await self._compute(held, folder, code, inputs)
 
-    async def _compute(self, held: Held, folder: JobFolder, code: Code, inputs: dict[str, Path]) -> Finished:
+    async def _compute(self, held: Held, folder: JobFolder, code: Code, inputs: dict[str, Path | bytes]) -> Finished:
         assignment, started = held.assignment, time.monotonic()
         if kept := folder.kept.starting_point(assignment):
             inputs["kept"] = kept

@@ -33,7 +33,7 @@ class Guarded:
 
     def _input(self, assignment: pb.Assignment, name: str) -> Blob | None:
         blob = assignment.inputs.get(name)
-        return Blob(blob.digest, blob.size, self._folder.blob_path(blob.digest)) if blob else None
+        return Blob(blob.digest, blob.size, self._folder.source(blob.digest)) if blob else None
 
 
 def _finished(assignment: pb.Assignment, payload: Blob, samples: int = 0) -> Finished:

@@ -1,6 +1,6 @@
 """What the agent has on disk for a job, until that ends.
 
-work/JOB/blobs/     the inputs of the latest assignment, whole or in part
+work/JOB/blobs/     the inputs of the latest assignment, whole or in part; those that rode along stay in memory
 work/JOB/results/   finished work of the latest round, until the next begins
 work/JOB/code/      the job's folder
 """
@@ -53,7 +53,7 @@ class JobFolder:
             folder.mkdir(parents=True, exist_ok=True)
         # Blobs found here at start are checked again before use, since they were never synced.
         self._on_disk = {path.name: path for path in self._blobs.iterdir()}
-        self._whole: set[str] = set()
+        self._whole: dict[str, Path | bytes] = {}
         self._result_files = {path.name for path in self._results.iterdir()}
         self._finished: dict[str, Finished] = {}
         # Old files end up as these, to be written over by the next download and the next result.
@@ -66,20 +66,23 @@ class JobFolder:
         return digest in self._whole
 
     def may_have(self, digest: str) -> bool:
-        return digest in self._on_disk and self._on_disk[digest].exists()
+        return self.has(digest) or (digest in self._on_disk and self._on_disk[digest].exists())
 
     def blob_path(self, digest: str) -> Path:
         if digest not in self._on_disk:
             self._on_disk[digest] = self._blobs / digest
         return self._on_disk[digest]
 
-    def mark_whole(self, digest: str) -> None:
-        self._whole.add(digest)
+    def source(self, digest: str) -> Path | bytes:
+        return self._whole[digest] if self.has(digest) else self.blob_path(digest)
+
+    def mark_whole(self, digest: str, source: Path | bytes) -> None:
+        self._whole[digest] = source
 
     def keep_only(self, digests: Collection[str]) -> None:
         for digest in self._on_disk.keys() - digests:
             _recycle(self._on_disk.pop(digest), self.spare_blob)
-        self._whole.intersection_update(digests)
+        self._whole = {digest: source for digest, source in self._whole.items() if digest in digests}
 
     def unpack(self, packed: Blob) -> Code:
         self.code = unpack_code(packed, self._root / "code")

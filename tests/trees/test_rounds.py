@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
 from fedge.job import parse_job
-from fedge.methods.exchange import Reply
+from fedge.methods.exchange import Ask, Replies, Reply
 from fedge.trees import binned, sums
 from fedge.trees.bins import Bins
+from fedge.trees.cohort import Cohort
 from support.damage import damaged
 from support.trees import Run, make_rows, write_job, write_rows
 
@@ -187,6 +188,19 @@ def test_a_histogram_that_no_rows_could_give_is_rejected(tmp_path):
     for wrong in (values[1:], -values, values + (np.arange(size) == 3)):
         with pytest.raises(FedgeError, match="its sums cannot"):
             ask.check(Reply("s0", 1, {}, 0, Blob.of(sums.pack(wrong))))
+
+
+@pytest.mark.parametrize("checked", ["ab", "abc", "aab", "b"])
+def test_only_the_replies_that_count_are_in_the_sum(checked):
+    replies = {name: Reply(name, 1, {}, 0, Blob.of(sums.pack(np.array([10**at])))) for at, name in enumerate("abc")}
+    script = Cohort(Ask("train", 1)).total({}, {}, 1, lambda _: True)
+    ask = next(script)
+    for name in checked:
+        ask.check(replies[name])
+    with pytest.raises(StopIteration) as end:
+        script.send(Replies([replies["a"], replies["b"]]))
+    ask.check(replies["c"])
+    assert end.value.value.tolist() == [11]
 
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-(2**24), 2**24), min_size=1))

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import os
 import signal
 import socket
@@ -25,6 +26,8 @@ def run_service(main: Coroutine[Any, Any, None]) -> None:
             await work
 
     _reuse_chunk_memory()
+    # Or each full collection would go through all that was imported, and stall the daemon for a tenth of a second.
+    gc.freeze()
     uvloop.run(supervised())
 
 

@@ -1,5 +1,7 @@
 """Exchanges whose sums only fit together if they are over the very same sites."""
 
+import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import count
@@ -16,8 +18,6 @@ from fedge.trees import sums
 
 T = TypeVar("T")
 
-# Replies are unpacked to be checked. Up to this much of that is kept, rather than done again for the sum.
-_KEPT_BYTES = 32 * 2**20
 _MOST_SETBACKS = 10
 
 
@@ -45,14 +45,16 @@ class Cohort:
         self, options: Mapping[str, Any], inputs: Mapping[str, Blob], size: int, is_sound: Callable[[Array], Any]
     ) -> Script[Array]:
         """The sum of the sites' vectors, each of which must have this size and be sound."""
-        kept: dict[str, Array] = {}
+        # Replies are unpacked to be checked, in any thread, so they are added up there too.
+        total, added, lock = np.zeros(size, np.int64), Counter[str](), threading.Lock()
 
         def check(reply: Reply) -> Reply:
             values = sums.unpack(reply.payload.read(), size)
             if not (reply.samples and is_sound(values)):
                 raise FedgeError("its sums cannot have come from any rows")
-            if (len(kept) + 1) * values.nbytes <= _KEPT_BYTES:
-                kept[reply.payload.digest] = values
+            with lock:
+                np.add(total, values, out=total)
+                added[reply.payload.digest] += 1
             return reply
 
         ask = self._ask
@@ -66,15 +68,18 @@ class Cohort:
         )
         if replies.present is not None:
             raise StartAgain(replies.present)
-        total = np.zeros(size, np.int64)
+        with lock:
+            # A check that is still running must not add to what is returned.
+            found, total = total, np.empty(size, np.int64)
+            were_all_counted = added == Counter(reply.payload.digest for reply in replies)
+        if not were_all_counted:
+            found = sum((sums.unpack(reply.payload.read(), size) for reply in replies), np.zeros(size, np.int64))
         for reply in replies:
-            digest = reply.payload.digest
-            total += kept[digest] if digest in kept else sums.unpack(reply.payload.read(), size)
             first = self.updates.get(reply.agent, replace(reply, seconds=0))
             self.updates[reply.agent] = replace(first, seconds=first.seconds + reply.seconds)
         self.agents = frozenset(agent for reply in replies for agent in reply.agents)
         self._ask = replace(ask, only=self.agents, quorum=len(self.agents), sampled=False, may_end_short=True)
-        return total
+        return found
 
 
 def with_one_cohort(first: Ask, work: Callable[[Cohort], Script[T]]) -> Script[tuple[T, list[Reply]]]:

@@ -1,5 +1,8 @@
 """The worker process: it confines itself, loads the task, and then serves requests one at a time."""
 
+import gc
+import io
+import itertools
 import json
 import os
 import socket
@@ -8,7 +11,7 @@ import tempfile
 import time
 import traceback
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, BinaryIO
 
 from fedge.worker import sandbox
 from fedge.worker.faults import classify
@@ -41,6 +44,14 @@ class Daemon:
             self.send(step=int(step), steps=int(steps))
 
 
+def _small_inputs(descriptor: int, sizes: dict[str, int]) -> dict[str, BinaryIO]:
+    try:
+        starts = itertools.accumulate(sizes.values(), initial=0)
+        return {name: io.BytesIO(os.pread(descriptor, size, next(starts))) for name, size in sizes.items()}
+    finally:
+        os.close(descriptor)
+
+
 def main() -> None:
     sandbox.die_with_parent()
     daemon, setup = Daemon(int(sys.argv[1])), Setup(**json.loads(sys.argv[2]))
@@ -53,13 +64,16 @@ def main() -> None:
     from fedge.worker.choice import choose_runner
 
     runner = choose_runner(setup, daemon.progress)
+    # Spares full collections all that was imported.
+    gc.freeze()
     last_failure = ""
     while True:
         message, descriptors = daemon.receive()
         try:
             with ExitStack() as stack:
                 files = iter(descriptors)
-                inputs = {name: stack.enter_context(os.fdopen(next(files), "rb")) for name in message["inputs"]}
+                inputs = _small_inputs(next(files), message["small"])
+                inputs |= {name: stack.enter_context(os.fdopen(next(files), "rb")) for name in message["inputs"]}
                 outputs = {name: stack.enter_context(os.fdopen(next(files), "wb")) for name in message["outputs"]}
                 report = runner.run(Request(**message["request"]), inputs, outputs)
                 for file in outputs.values():

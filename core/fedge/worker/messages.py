@@ -1,6 +1,7 @@
 """What passes between a daemon and its worker: JSON datagrams, with open files attached.
 
 The daemon opens every file, so the worker needs no access to the state folder and cannot hand back a link.
+The first is in memory, and holds the "small" inputs end to end.
 """
 
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 from fedge.errors import FedgeError
 
 MAX_MESSAGE_BYTES = 64 * 1024
-MAX_FILES = 16
+MAX_FILES = 17
 MAX_METRICS = 64
 MAX_METRIC_NAME = 64
 DISK_FULL = "the disk is full"

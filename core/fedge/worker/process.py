@@ -77,15 +77,22 @@ class Worker:
         return self._answer is not None and not self._answer.done()
 
     async def call(
-        self, request: Request, inputs: Mapping[str, Path], outputs: Mapping[str, Path], stall_seconds: float = 600
+        self,
+        request: Request,
+        inputs: Mapping[str, Path | bytes],
+        outputs: Mapping[str, Path],
+        stall_seconds: float = 600,
     ) -> Report:
         """Raises WorkFailed. Cancelling the call ends the worker."""
         self._answer = self._loop.create_future()
         self.progress, self._active_at = "", time.monotonic()
-        message = json.dumps({"request": vars(request), "inputs": list(inputs), "outputs": list(outputs)})
-        descriptors: list[int] = []
+        paths = {name: source for name, source in inputs.items() if isinstance(source, Path)}
+        small = {name: source for name, source in inputs.items() if isinstance(source, bytes)}
+        names = {"small": {name: len(data) for name, data in small.items()}, "inputs": [*paths], "outputs": [*outputs]}
+        message, descriptors = json.dumps({"request": vars(request), **names}), [os.memfd_create("inputs")]
         try:
-            descriptors.extend(os.open(path, os.O_RDONLY) for path in inputs.values())
+            os.writev(descriptors[0], list(small.values()))
+            descriptors.extend(os.open(path, os.O_RDONLY) for path in paths.values())
             # Not emptied first, which would give up their pages and have ext4 flush them.
             descriptors.extend(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600) for path in outputs.values())
             with suppress(BrokenPipeError):
