@@ -55,12 +55,15 @@ def test_a_file_with_no_header_may_lack_the_label(tmp_path, settings, text):
     np.testing.assert_array_equal(read(tmp_path, text, metadata_of(tmp_path, ROWS, **settings))[0], EXPECTED)
 
 
-def test_parquet_one_column_and_an_unknown_category(tmp_path):
+def test_parquet_one_column_and_an_unknown_category(tmp_path, caplog):
     metadata = metadata_of(tmp_path, HEADER + ROWS, label="sick", **SETTINGS)
     duckdb.sql("select 2 as ward, 'east' as site, 30 as age").write_parquet(str(tmp_path / "new.parquet"))
     inputs, *where = read_inputs(tmp_path / "new.parquet", metadata)
     np.testing.assert_array_equal(inputs, [[30, np.nan, 1]])
-    assert where == ["row", [1]]
+    assert where == ["row", [1]] and "row 1: the model does not know this category of 'site'" in caplog.text
+    assert (
+        read(tmp_path, "age,site,ward\n-,?,n/a\n3,north,1\n", metadata)[2] == [3] and "line 2: left out" in caplog.text
+    )
     metadata = metadata_of(tmp_path, HEADER + ROWS, label="sick", features=["age"])
     assert read(tmp_path, "age\n3\n4\n", metadata)[0].tolist() == [[3], [4]]
 

@@ -1,15 +1,20 @@
 """Rows to predict for, read as the model's training rows were. The label's column may be there or not."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from fedge.errors import FedgeError
 from fedge.tasks.table.params import Params, column_key
 from fedge.tasks.table.reader import read_table
 from fedge.tasks.table.schema import Field, encode_inputs
 from fedge.tensors.layout import Array
-from fedge.text import listing
+from fedge.text import listing, printable
+
+_log = logging.getLogger(__name__)
 
 
 class _Unlabelled(Params):
@@ -38,12 +43,23 @@ def read_inputs(path: Path, metadata: Mapping[str, str]) -> tuple[Array, str, li
     # Not validated: they were when the job was submitted.
     params = _Unlabelled.model_construct(**json.loads(metadata["table"]), features=names, categorical=[*categories])
     table = read_table(path, params)
-    if not len(table):
-        raise FedgeError(f"{path.name} has no rows")
-    for name in names:
-        if name not in categories and table.columns[column_key(name)].kind == "text":
-            raise FedgeError(f"{path.name}: the column {name!r} is text, and the model takes numbers")
+    unit, numbers = ("row", np.arange(1, len(table) + 1)) if table.lines is None else ("line", table.lines)
     inputs = encode_inputs(table, [Field(name, categories.get(name)) for name in names])
-    if table.lines is None:
-        return inputs, "row", [*range(1, len(table) + 1)]
-    return inputs, "line", table.lines.tolist()
+
+    def warn(rows: Array, problem: str) -> None:
+        if rows.any():
+            _log.warning(
+                "warning: %s, %s %s: %s", printable(path.name), unit, listing(map(str, numbers[rows])), problem
+            )
+
+    is_blank = np.isnan(inputs).all(axis=1)
+    for name, values in zip(names, inputs.T, strict=True):
+        column = table.columns[column_key(name)]
+        if name not in categories and column.kind == "text":
+            raise FedgeError(f"{path.name}: the column {name!r} is text, and the model takes numbers")
+        is_unknown = np.isnan(values) & ~np.isnan(column.values) & ~is_blank
+        warn(is_unknown, f"the model does not know this category of {name!r}, and takes it as missing")
+    if is_blank.all():
+        raise FedgeError(f"{path.name} has no rows with a value that the model can use")
+    warn(is_blank, "left out, for want of any value that the model can use")
+    return inputs[~is_blank], unit, numbers[~is_blank].tolist()
