@@ -80,7 +80,8 @@ def _line(answer: dict[str, Any]) -> str:
     elif "value" in answer:
         said = [_values(answer["value"], 7)]
     else:
-        said = [f"{name} {_values(values, 4)}" for name, values in answer["outputs"].items()]
+        said = [f"largest at {answer['largest']}"] if "largest" in answer else []
+        said += [f"{name} {_values(values, 4)}" for name, values in answer["outputs"].items()]
     return "  ".join([place, *said]).replace("\n", "\\n")
 
 

@@ -8,6 +8,7 @@ import onnxruntime
 import psutil
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from support.commands import run
@@ -139,6 +140,18 @@ def test_a_sequence_model_with_named_inputs_and_outputs_is_checked_trained_and_s
         answers = predicted(model, tmp_path / "new.npz")["predictions"]
         np.testing.assert_allclose([answer["outputs"][name] for answer in answers], expected.detach(), atol=1e-5)
     assert "The model takes ids: int64 (batch, length)" in predict(model, folder / "job.toml", status=2).stderr
+
+
+@slow
+def test_a_pretrained_resnet_trains_exports_and_verifies(tmp_path):
+    """It downloads the weights."""
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(8, 32, 32, 3), dtype=np.uint8)):
+        (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    job = write_job(tmp_path / "job", task="images", model={"weights": "hf:timm/resnet18.a1_in1k"}, params={"size": 64})
+    checked = json.loads(run("fedge", "check", job, "--dataset", f"data={tmp_path}/data", "--json").stdout)["onnx"]
+    assert checked["bytes"] > 4 * 11e6 and checked["largest_difference"] < 1e-4
+    assert checked["inputs"] == ["input: uint8 (batch, 64, 64, 3)"]
 
 
 @slow

@@ -11,6 +11,7 @@ import pytest
 
 import fedge
 from fedge.errors import BadInput
+from support.commands import run
 
 ROW = np.float32([[1, 2]])
 
@@ -96,6 +97,21 @@ def test_several_inputs_go_by_order_or_name_and_mistakes_are_explained(tmp_path)
             mistake()
     with pytest.raises(BadInput, match=r"no model 'nte' in .*; it has net"):
         fedge.Predictor("nte", tmp_path)
+
+
+def test_the_command_takes_arrays_for_a_task_of_ones_own(tmp_path):
+    install(tmp_path, times(2))
+    np.save(tmp_path / "one.npy", [3, 1])
+    np.savez(tmp_path / "two.npz", features=[[1, 2], [5, 0]], labels=[1, 0])
+    np.save(tmp_path / "wide.npy", [[1, 2, 3]])
+    files = ("one.npy", "wide.npy", "two.npz")
+    done = run("fedge-agent", "predict", "net", *files, "--state-dir", tmp_path, cwd=tmp_path, status=2)
+    assert done.stdout.splitlines() == [
+        "one.npy:1  largest at 0  y [6, 2]",
+        "two.npz:1  largest at 1  y [2, 4]",
+        "two.npz:2  largest at 0  y [10, 0]",
+    ]
+    assert "wide.npy has an array of shape (1, 3). The model takes x: float32 (batch, 2)" in done.stderr
 
 
 def test_it_finds_the_users_agent_and_imports_no_torch(tmp_path, monkeypatch):

@@ -13,8 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedge import __version__, text
+from fedge import text
 from fedge.errors import BadInput, FedgeError
+from fedge.serving.external import unpack
+from fedge.serving.provenance import provenance
 from fedge.settings import validate
 from fedge.tensors.layout import as_state_dict
 from fedge_admin import job_view
@@ -29,7 +31,7 @@ from fedge_admin.simulation.stage import Stage
 from fedge_coordinator.rounds.summary import summarise
 
 View = dict[str, Any]
-_EXPORTS = ("job.json", "report.html", "model.safetensors", "model.onnx", "model.xgboost.json")
+_EXPORTS = ("job.json", "report.html", "model.safetensors", "model.onnx", "model.xgboost.json", "model.onnx.data")
 
 
 def simulate(
@@ -120,22 +122,23 @@ def _on_the_virtual_clock(run: Run) -> list[View]:
 
 async def _export(stage: Stage, run: Run, result: View, out: Path, say: Callable[[str], None]) -> None:
     """The record and the weights come first, so that a model that ONNX cannot hold loses nothing."""
-    record, report, weights, graph, booster = paths = [out / name for name in _EXPORTS]
+    record, report, weights, graph, booster, _data = paths = [out / name for name in _EXPORTS]
     for path in paths:
         path.unlink(missing_ok=True)
     record.write_text(json.dumps(result))
     report.write_text(render(result | {"rounds": _on_the_virtual_clock(run)}), encoding="utf-8")
     if run.records:
         number, blobs = run.exported()
-        about = {"job": result["id"], "name": result["name"], "round": number, "version": __version__}
-        about["metrics"] = json.dumps(run.records[number - 1]["metrics"])
-        metadata = {f"fedge.{key}": str(value) for key, value in about.items()}
+        metadata = provenance(result["id"], result["name"], run.records[number - 1])
         with weights.open("wb") as file:
             file.writelines(as_state_dict(blobs["model"], metadata))
         if "xgboost" in run.job.method.formats:
             booster.write_bytes((await stage.workshop.export(number, blobs, metadata, "xgboost"))[0].read())
         try:
-            graph.write_bytes((await stage.workshop.export(number, blobs, metadata))[0].read())
+            exported, _ = await stage.workshop.export(number, blobs, metadata)
+            with graph.open("wb") as file:
+                file.writelines(exported.chunks())
+            unpack(graph, graph)
         except FedgeError as error:
             if not run.job.private and result["state"] == "completed":
                 raise FedgeError(f"wrote {record} and {weights}, but not {graph.name}: {error}") from None

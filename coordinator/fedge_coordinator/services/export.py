@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedge import __version__
 from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import BadInput, FedgeError
 from fedge.job import Job
 from fedge.methods import Method
+from fedge.serving.provenance import provenance
 from fedge.tensors.layout import as_state_dict
 from fedge.text import listing
 from fedge.worker.messages import Request
@@ -29,7 +29,8 @@ async def export_model(
     if file_format not in (formats := _formats(stored)):
         raise BadInput(f"for this job the format is one of {', '.join(formats)}, not {file_format!r}")
     record, blobs = await in_thread(pin_round, coordinator.jobs, stored, which, folder)
-    about, metadata = _about(stored, record), metadata_of(stored, record)
+    about = {"job": stored.id, "name": stored.name, "round": record["round"], "metrics": record["metrics"]}
+    metadata = metadata_of(stored, record)
     about["format"] = file_format
     if file_format == "safetensors":
         return about, as_state_dict(blobs["model"], metadata)
@@ -39,8 +40,7 @@ async def export_model(
 
 
 def metadata_of(stored: StoredJob, record: dict[str, Any]) -> dict[str, str]:
-    about = _about(stored, record) | {"metrics": json.dumps(record["metrics"]), "version": __version__}
-    return {f"fedge.{key}": str(value) for key, value in about.items()}
+    return provenance(stored.id, stored.name, record)
 
 
 def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
@@ -64,10 +64,6 @@ def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
         HISTORY: Blob.of(json.dumps(history).encode()),
         **{name: blobs[name] for name in state if name in blobs},
     }
-
-
-def _about(stored: StoredJob, record: dict[str, Any]) -> dict[str, Any]:
-    return {"job": stored.id, "name": stored.name, "round": record["round"], "metrics": record["metrics"]}
 
 
 def _formats(stored: StoredJob) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ def answers(model: Model, samples: Samples, top: int) -> Iterator[dict[str, Any]
         raise FedgeError("the model does not give a row for each sample; call it through fedge.Predictor")
     first = next(iter(outputs.values()))
     shares = _probabilities(first, model.metadata.get("output", "")) if classes else first
+    # A task of the user's own need not say what its output means.
+    may_be_classes = len(outputs) == 1 and first.ndim == 2 and not classes and "output" not in model.metadata
     for row, place in enumerate(samples.places):
         if classes and np.isfinite(shares[row]).all():
             best = np.argsort(-shares[row], kind="stable")[:top]
@@ -27,7 +29,8 @@ def answers(model: Model, samples: Samples, top: int) -> Iterator[dict[str, Any]
         elif len(outputs) == first[row].size == 1:
             yield {**place, "value": _plain(first[row].reshape(()))}
         else:
-            yield {**place, "outputs": {name: _plain(output[row]) for name, output in outputs.items()}}
+            raw = {name: _plain(output[row]) for name, output in outputs.items()}
+            yield {**place, **({"largest": int(first[row].argmax())} if may_be_classes else {}), "outputs": raw}
 
 
 def _probabilities(output: NDArray[Any], description: str) -> NDArray[Any]:

@@ -23,6 +23,7 @@ _ADVICE = {
     "data-dependent": "forward() branches or loops on a tensor's values; use torch.where or a mask instead",
     ".numpy()": "forward() leaves torch for NumPy; keep to tensors",
     "user-specified ranges": "forward() turns a size into a Python number, as len(x), int() or a loop over it does",
+    "in output, which is not a known type": "forward() returns more than tensors, such as a cache",
     "No ONNX function found": "ONNX has no such operation",
 }
 

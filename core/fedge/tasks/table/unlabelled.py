@@ -52,7 +52,7 @@ def read_inputs(path: Path, metadata: Mapping[str, str]) -> tuple[Array, str, li
                 "warning: %s, %s %s: %s", printable(path.name), unit, listing(map(str, numbers[rows])), problem
             )
 
-    is_blank = np.isnan(inputs).all(axis=1)
+    is_blank = np.asarray(np.isnan(inputs).all(axis=1))
     for name, values in zip(names, inputs.T, strict=True):
         column = table.columns[column_key(name)]
         if name not in categories and column.kind == "text":
