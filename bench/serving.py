@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +114,8 @@ def int8(folder, source, samples):
     for name, dataset in (("--int8", None), ("--int8 --dataset", folder)):
         print(f"{name}: {make_int8(paths['float'], paths[name], dataset, max_loss=1)}")
     pixels = next(read_images(Model(paths["float"]), files[:1])).feed["input"]
-    times = seconds_each([bare_call(path, pixels) for path in paths.values()], 2, 20)
+    models = [Model(path, cuda=False, threads=1) for path in paths.values()]
+    times = seconds_each([partial(model.run, {"input": pixels}) for model in models], 2, 20)
     sizes, scores = [path.stat().st_size for path in paths.values()], []
     for (name, path), size, seconds in zip(paths.items(), sizes, times, strict=True):
         scores.append(accuracy(path, files, labels))
