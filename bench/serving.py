@@ -112,7 +112,8 @@ def int8(folder, source, samples):
     files, labels = write_images(source, "t10k", range(samples), folder / ".unseen")
     paths = {"float": fitted_resnet(folder), "--int8": folder / "a.onnx", "--int8 --dataset": folder / "b.onnx"}
     for name, dataset in (("--int8", None), ("--int8 --dataset", folder)):
-        print(f"{name}: {make_int8(paths['float'], paths[name], dataset, max_loss=1)}")
+        # No loss is refused here, so that a miss is measured too.
+        print(f"{name}: {make_int8(paths['float'], paths[name], dataset, max_loss=100)}")
     pixels = next(read_images(Model(paths["float"]), files[:1])).feed["input"]
     models = [Model(path, cuda=False, threads=1) for path in paths.values()]
     times = seconds_each([partial(model.run, {"input": pixels}) for model in models], 2, 20)

@@ -48,13 +48,14 @@ def make_int8(source: Path, target: Path, dataset: Path | None, max_loss: float)
         judge, reasons = _Judge(original, judging, is_real=bool(dataset)), list[str]()
     except FedgeError as error:
         raise BadInput(f"--dataset: {error}" if dataset else f"{error}; give it real inputs with --dataset") from None
+    samples = sum(len(each.places) for each in judging) if dataset else 0
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         for way, path, speedup in _candidates(source, Path(folder), calibrating, reasons):
             if (loss := judge.loss(Model(path, cuda=False))) <= max_loss:
                 path.replace(target)
-                samples = sum(len(each.places) for each in judging) if dataset else 0
                 return Verdict(way, loss, judge.measure, samples, speedup, reasons)
-            reasons.append(f"{way} int8 is {loss:.2f} points worse in {judge.measure}, and --max-loss is {max_loss:g}")
+            shortfall = f"{loss:.2f} points worse in {judge.measure} on {samples or 'made-up'} samples"
+            reasons.append(f"{way} int8 is {shortfall}, and --max-loss is {max_loss:g}")
     raise FedgeError(f"no int8 model was written: {'; '.join(dict.fromkeys(reasons))}")
 
 
