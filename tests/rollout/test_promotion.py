@@ -19,6 +19,7 @@ from support.rollouts import (
     promote,
     served_round,
     show,
+    until_decided,
     until_running,
 )
 
@@ -103,3 +104,20 @@ def test_waiting_for_a_version_that_selects_nobody_fails(fleet):
     until_running(fleet, "narrow", 1, "a")
     nowhere = ("--name", "narrow", "--select", "site=nowhere", "--wait")
     assert "It selects no device yet" in fleet.fedge("model", "promote", "trees", *nowhere, status=1).stdout
+
+
+def test_privacy_keeps_a_canarys_scores_on_the_device(fleet):
+    def canary(which):
+        promote(fleet, "discreet", which, canary=0.1)
+        return until_decided(fleet, "discreet"), show(fleet, "discreet")["devices"]["a"]
+
+    fleet.configure("a", privacy={"secure_aggregation": True})
+    until_running(fleet, "discreet", promote(fleet, "discreet", 8), "a")
+    version, device = canary(1)
+    assert (version["state"], device["score"]) == ("rolled_back", None)
+    assert "1 of 1 that keep their scores found its loss worse" in version["reason"]
+    fleet.configure("a", privacy={"max_epsilon": 1})
+    version, device = canary(2)
+    assert (version["state"], device["canary"]["is_worse"]) == ("live", None)
+    assert "differential privacy" in device["canary"]["reason"]
+    fleet.configure("a", privacy=None)

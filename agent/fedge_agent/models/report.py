@@ -1,5 +1,7 @@
 """All that a device tells the coordinator about its models is put together here."""
 
+from dataclasses import replace
+
 from fedge.v1 import rollout_pb2 as pb
 from fedge_agent.models.follower import Follower
 from fedge_agent.models.shelf import Findings
@@ -16,6 +18,8 @@ def holding(follower: Follower) -> pb.Holding:
 
 def _ready(found: Findings) -> pb.Trial:
     """`samples` and the scores come from the device's data. So does `int8`, and the reason given for it."""
+    if found.is_confidential:
+        found = replace(found, samples=0, score=None, current_score=None)
     return pb.Trial(
         state="ready",
         reason=found.reason,
@@ -25,4 +29,5 @@ def _ready(found: Findings) -> pb.Trial:
         seconds=found.seconds,
         current_seconds=found.current_seconds,
         int8=found.int8,
+        is_worse=found.is_worse,
     )

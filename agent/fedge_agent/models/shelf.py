@@ -38,6 +38,9 @@ class Findings:
     seconds: float | None = None
     current_seconds: float | None = None
     int8: bool = False
+    is_worse: bool | None = None
+    # Whether `[privacy]` keeps the samples and scores on the device.
+    is_confidential: bool = False
 
 
 @dataclass(frozen=True)

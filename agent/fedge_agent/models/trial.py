@@ -105,6 +105,11 @@ class Trial:
         elif self._release.int8:
             model, findings = await self._choose_precision(model, findings)
         await self._compare(model, findings)
+        demands, release = self._device.config().privacy, self._release
+        findings.is_confidential = self._code.privacy.is_on or demands.secure_aggregation or bool(demands.min_cohort)
+        if findings.is_confidential and findings.score is not None and findings.current_score is not None:
+            scores = findings.score, findings.current_score
+            findings.is_worse = not is_within(*scores, release.lower_is_better, release.tolerance)
         return model.parent, findings
 
     async def _build(self) -> Path:
@@ -125,6 +130,8 @@ class Trial:
         metric = self._release.metric
         if self._unscored:
             return Findings(reason=f"not scored: {self._unscored}")
+        if self._code.privacy.is_differential or self._device.config().privacy.max_epsilon:
+            return Findings(reason="not scored: differential privacy withholds all metrics")
         try:
             report = await self._call("score", ["schema"], model=model, metric=metric, **options)
         except WorkFailed as error:

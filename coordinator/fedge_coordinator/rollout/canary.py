@@ -33,7 +33,7 @@ def decide(version: Version, devices: Sequence[Device], elapsed: float) -> Decis
     # Rounded first, since 0.07 * 100 is over 7.
     seats = min(max(1, math.ceil(round(terms.canary * len(devices), 6))), len(line))
     ready = [device for device in asked if device.trial(version).state == "ready"]
-    answered = [device for device in ready if not compares or _is_compared(device.trial(version))]
+    answered = [device for device in ready if not compares or _has_judged(device.trial(version))]
     busy = [device for device in asked if device.is_online and device.trial(version).is_under_way]
     has_given_up = len(ready) - len(answered) >= _UNSCORED_PER_SEAT * max(seats, 1)
     unasked = [] if has_given_up else [device for device in line if device.id not in version.canaries]
@@ -65,7 +65,7 @@ def _line(version: Version, devices: Sequence[Device]) -> tuple[list[Device], bo
 
 
 def _judge(terms: Terms, trials: Sequence[Trial]) -> Decision:
-    findings = [_judge_scores(terms, trials), _judge_speed(terms, trials)]
+    findings = [_judge_scores(terms, trials), _judge_verdicts(terms, trials), _judge_speed(terms, trials)]
     on = f"on {count(len(trials), 'device')}"
     if faults := [words for is_good, words in findings if not is_good]:
         return Decision("rolled_back", f"{on}, {', and '.join(faults)}")
@@ -75,6 +75,8 @@ def _judge(terms: Terms, trials: Sequence[Trial]) -> Decision:
 def _judge_scores(terms: Terms, trials: Sequence[Trial]) -> tuple[bool, str]:
     """Each test sample has the same weight, so a device with five of them cannot turn a model back by chance."""
     if not (compared := list(filter(_is_compared, trials))):
+        if any(map(_has_judged, trials)):
+            return True, ""
         if not terms.metric:
             return True, "there was no metric to compare"
         is_scored = any(trial.score is not None for trial in trials)
@@ -88,6 +90,14 @@ def _judge_scores(terms: Terms, trials: Sequence[Trial]) -> tuple[bool, str]:
     return False, f"{words}, which is beyond the tolerance of {terms.tolerance:g}"
 
 
+def _judge_verdicts(terms: Terms, trials: Sequence[Trial]) -> tuple[bool, str]:
+    """Of the devices whose scores `[privacy]` keeps from the coordinator."""
+    if not (verdicts := [trial.is_worse for trial in trials if trial.is_worse is not None]):
+        return True, ""
+    words = f"{sum(verdicts)} of {len(verdicts)} that keep their scores found its {terms.metric} worse"
+    return 2 * sum(verdicts) < len(verdicts), words
+
+
 def _judge_speed(terms: Terms, trials: Sequence[Trial]) -> tuple[bool, str]:
     """By the median device, so that one that was busy does not decide."""
     times = [(trial.seconds, trial.current_seconds) for trial in trials if trial.seconds and trial.current_seconds]
@@ -99,6 +109,10 @@ def _judge_speed(terms: Terms, trials: Sequence[Trial]) -> tuple[bool, str]:
     if 2 * slower <= len(times):
         return True, words
     return False, f"{words}, over {terms.max_slowdown:g} times as long"
+
+
+def _has_judged(trial: Trial) -> bool:
+    return _is_compared(trial) or trial.is_worse is not None
 
 
 def _is_compared(trial: Trial) -> bool:

@@ -47,7 +47,7 @@ def _release(version: Version, device: Device) -> pb.Release:
         lower_is_better=terms.lower_is_better,
         int8=terms.int8,
         tolerance=terms.tolerance,
-        kept_round=contents.kept_rounds.get(device.name, 0),
+        kept_round=contents.kept_rounds.get(device.name, contents.round if contents.sampled_in_secret else 0),
         stall_seconds=contents.stall,
         task_version=contents.task_version,
         metadata=contents.metadata,
@@ -68,4 +68,5 @@ def _trial_of(message: pb.Trial) -> Trial:
         number("seconds"),
         number("current_seconds"),
         message.int8,
+        message.is_worse if message.HasField("is_worse") else None,
     )

@@ -53,6 +53,8 @@ class Contents(Settings):
     # For a personal model: its file's metadata, and the last round in which each agent's update counted.
     metadata: dict[str, str] = {}
     kept_rounds: dict[str, int] = {}
+    # Who was in its rounds is not known, so each device uses what it kept last.
+    sampled_in_secret: bool = False
 
     @property
     def is_personal(self) -> bool:
@@ -94,6 +96,7 @@ class Trial:
     seconds: float | None = None
     current_seconds: float | None = None
     int8: bool = False
+    is_worse: bool | None = None
 
     @property
     def is_under_way(self) -> bool:

@@ -48,6 +48,7 @@ async def promote(
         stall=job.agents.stall,
         metadata=metadata if "weights" in files else {},
         kept_rounds=trained if "weights" in files else {},
+        sampled_in_secret=job.samples_in_secret,
     )
     return await coordinator.rollouts.promote(name, terms, contents, files, who)
 

@@ -39,7 +39,7 @@ class Holding(_message.Message):
     def __init__(self, name: _Optional[str] = ..., running: _Optional[str] = ..., trials: _Optional[_Mapping[str, Trial]] = ...) -> None: ...
 
 class Trial(_message.Message):
-    __slots__ = ("state", "reason", "samples", "score", "current_score", "seconds", "current_seconds", "int8")
+    __slots__ = ("state", "reason", "samples", "score", "current_score", "seconds", "current_seconds", "int8", "is_worse")
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,7 @@ class Trial(_message.Message):
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     CURRENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     INT8_FIELD_NUMBER: _ClassVar[int]
+    IS_WORSE_FIELD_NUMBER: _ClassVar[int]
     state: str
     reason: str
     samples: int
@@ -56,7 +57,8 @@ class Trial(_message.Message):
     seconds: float
     current_seconds: float
     int8: bool
-    def __init__(self, state: _Optional[str] = ..., reason: _Optional[str] = ..., samples: _Optional[int] = ..., score: _Optional[float] = ..., current_score: _Optional[float] = ..., seconds: _Optional[float] = ..., current_seconds: _Optional[float] = ..., int8: bool = ...) -> None: ...
+    is_worse: bool
+    def __init__(self, state: _Optional[str] = ..., reason: _Optional[str] = ..., samples: _Optional[int] = ..., score: _Optional[float] = ..., current_score: _Optional[float] = ..., seconds: _Optional[float] = ..., current_seconds: _Optional[float] = ..., int8: bool = ..., is_worse: bool = ...) -> None: ...
 
 class Lineup(_message.Message):
     __slots__ = ("orders",)
