@@ -29,5 +29,5 @@ def _ready(found: Findings) -> pb.Trial:
         seconds=found.seconds,
         current_seconds=found.current_seconds,
         int8=found.int8,
-        is_worse=found.is_worse,
+        is_worse=found.is_worse,  # type: ignore[arg-type]  # The stub does not know that it is optional.
     )
