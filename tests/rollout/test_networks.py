@@ -42,6 +42,15 @@ class Job(Adder):
         return {"left": torch.zeros(2, 20_000), "right": torch.zeros(2, 20_000)}
 """
 
+PERSONAL = """
+class Job(Adder):
+    def dataset(self, path, split):
+        return super().dataset(path, "train")
+
+    def evaluate(self, model, data):
+        return {"answer": model(torch.ones(1, 4)).item()}
+"""
+
 # The test labels are the network's own answers, where it is surest of them.
 CONVOLUTIONS = """
 class Job(Adder):
@@ -102,15 +111,16 @@ def test_a_task_scores_its_own_onnx_file_once_its_owner_approves(fleet):
 def test_each_device_makes_its_own_personal_model(fleet):
     for name, step in (("a", 1), ("b", 3)):
         fleet.site(name, step=step)
-    job = fleet.finish(fleet.submit(name="personal", model={"private": ["bias"]}))
-    model = fleet.json("model", "promote", "personal", "--wait")
+    job = fleet.finish(fleet.submit(PERSONAL, name="personal", model={"private": ["bias"]}))
+    model = fleet.json("model", "promote", "personal", "--metric", "answer", "--canary", "10%", "--wait")
     assert model["versions"][0]["personal"] and (model["progress"]["running"], model["progress"]["skipped"]) == (2, 1)
+    devices = show(fleet, "personal")["devices"]
     for name, bias in (("a", 2), ("b", 6)):
         predictor = fedge.Predictor("personal", state_dir=fleet.folder / name)
-        assert predictor.predict(np.ones((1, 4))).item() == 4 * 4 + bias
+        assert predictor.predict(np.ones((1, 4))).item() == 4 * 4 + bias == devices[name]["score"]
         assert predictor.metadata["fedge.job"] == job["id"]
         assert load_file(fleet.folder / name / "kept" / job["id"] / "2")["bias"].item() == bias
-    assert "has not trained" in show(fleet, "personal")["devices"]["screen"]["reason"]
+    assert "has not trained" in devices["screen"]["reason"]
 
 
 def test_private_tensors_that_the_export_leaves_out_need_no_personal_model(fleet):

@@ -1,6 +1,10 @@
 """From `fedge model promote` to a prediction on a device, with real daemons."""
 
+import os
+import pty
 import stat
+import subprocess
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,7 +13,7 @@ from sklearn.metrics import log_loss
 import fedge
 from fedge.blob import Blob
 from fedge.errors import BadInput
-from support.commands import eventually
+from support.commands import command_line, eventually
 from support.fleet import Fleet
 from support.rollouts import (
     ROUNDS,
@@ -96,6 +100,24 @@ def test_bad_promotions_are_refused_with_the_next_step(fleet):
             promote(fleet, **{"name": "bad", **given})
     with pytest.raises(BadInput, match="no model 'bad' has been promoted"):
         show(fleet, "bad")
+
+
+@pytest.mark.slow
+def test_the_progress_view_on_a_terminal(fleet):
+    ours, theirs = pty.openpty()
+    command = command_line("fedge", "model", "promote", "trees", "--name", "drawn", "--canary", "10%", "--wait")
+    environment = os.environ | {"FEDGE_PROFILE": str(fleet.profile), "TERM": "xterm"}
+    with subprocess.Popen(command, env=environment, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        drawn = b""
+        # A terminal's end of file is an error.
+        with suppress(OSError), os.fdopen(ours, "rb", 0) as terminal:
+            while data := terminal.read(4096):
+                drawn += data
+    assert process.returncode == 0
+    assert all(
+        words in drawn.decode() for words in ("━", "0 of 1 canaries in; waiting for a", "Its devices: 2 running")
+    )
 
 
 @pytest.mark.slow
