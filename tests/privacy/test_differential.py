@@ -13,9 +13,9 @@ from fedge.methods.base import check_update
 from fedge.methods.exchange import Ask, Reply
 from fedge.privacy.settings import Demands, Privacy
 from fedge.tensors.model import Model
-from fedge_coordinator.rounds import budget, noising
-from fedge_coordinator.rounds.budget import Spend
-from fedge_coordinator.rounds.protecting import Protection
+from fedge_coordinator.rounds.privacy import budget, noising
+from fedge_coordinator.rounds.privacy.budget import Spend
+from fedge_coordinator.rounds.privacy.protecting import Protection
 from support.cohort import Cohort, job_with, packed, training, unpacked, update
 
 SIZE = 200_000

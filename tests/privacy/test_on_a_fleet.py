@@ -13,7 +13,7 @@ from fedge.trees.forest import Forest
 from fedge_admin.job_files import read_job
 from fedge_admin.loopback import free_port_pair
 from fedge_admin.simulation import simulate
-from fedge_coordinator.rounds.budget import Spend, epsilon
+from fedge_coordinator.rounds.privacy.budget import Spend, epsilon
 from support import trees
 from support.commands import run
 from support.fleet import Fleet

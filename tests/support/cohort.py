@@ -16,7 +16,7 @@ from fedge.privacy import MASKING
 from fedge.privacy.guard import Guard
 from fedge.tensors.layout import DTYPES, Layout, TensorSpec
 from fedge.worker.messages import Request
-from fedge_coordinator.rounds.securing import Securing
+from fedge_coordinator.rounds.privacy.securing import Securing
 from fedge_coordinator.trust.authority import Authority
 
 AUTHORITY = Authority.create()

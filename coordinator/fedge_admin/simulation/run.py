@@ -13,9 +13,9 @@ from fedge_admin.simulation.exchange import Exchange
 from fedge_admin.simulation.fleet import VirtualFleet
 from fedge_admin.simulation.options import Conditions, Options
 from fedge_admin.simulation.stage import Stage
-from fedge_coordinator.rounds.budget import Spend, privacy_view
 from fedge_coordinator.rounds.plan import Checkpoint, Commit, plan_job
-from fedge_coordinator.rounds.protecting import Protection
+from fedge_coordinator.rounds.privacy.budget import Spend, privacy_view
+from fedge_coordinator.rounds.privacy.protecting import Protection
 from fedge_coordinator.rounds.record import Tally
 
 

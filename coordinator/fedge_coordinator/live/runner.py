@@ -27,9 +27,9 @@ from fedge_coordinator.live.fleet import Fleet
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.spool import Spool
 from fedge_coordinator.live.workshop import Workshop
-from fedge_coordinator.rounds.budget import Spend, epsilon
 from fedge_coordinator.rounds.plan import INITIALISE, Commit, Plan, plan_job
-from fedge_coordinator.rounds.protecting import Protection
+from fedge_coordinator.rounds.privacy.budget import Spend, epsilon
+from fedge_coordinator.rounds.privacy.protecting import Protection
 from fedge_coordinator.rounds.record import Tally
 from fedge_coordinator.store.database import storage_trouble
 from fedge_coordinator.store.jobs import JobStore, StoredJob

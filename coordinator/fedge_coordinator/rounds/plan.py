@@ -21,7 +21,7 @@ from fedge_coordinator.rounds import stopping
 from fedge_coordinator.rounds.compressing import Compressing, Downlink
 from fedge_coordinator.rounds.explosions import find_explosions, largest_norm, remember
 from fedge_coordinator.rounds.pooling import check_evaluation, pool_evaluations, pool_metrics
-from fedge_coordinator.rounds.protecting import TERMS, Protection
+from fedge_coordinator.rounds.privacy.protecting import TERMS, Protection
 
 STATE_PREFIX = "state."
 # A warm start's JSON blob in round 0: the earlier job's rounds, with their metrics.

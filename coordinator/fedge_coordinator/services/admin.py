@@ -16,9 +16,9 @@ from fedge.link.identity import Subject
 from fedge.link.token import encode_token
 from fedge.v1 import admin_pb2 as pb
 from fedge.v1.fleet_pb2 import Chunk
+from fedge_coordinator.live.export import export_model, warm_start
 from fedge_coordinator.services import views
 from fedge_coordinator.services.access import Context, allow, read
-from fedge_coordinator.services.export import export_model, warm_start
 from fedge_coordinator.services.registry import RegistryCalls
 from fedge_coordinator.store.jobs import StoredJob
 from fedge_coordinator.store.members import AGENT, PEOPLE

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedge.text import timestamp
 from fedge_coordinator.coordinator import Coordinator
-from fedge_coordinator.rounds.budget import privacy_view
+from fedge_coordinator.rounds.privacy.budget import privacy_view
 from fedge_coordinator.rounds.summary import summarise
 from fedge_coordinator.store.jobs import StoredJob
 from fedge_coordinator.store.members import AGENT, Member

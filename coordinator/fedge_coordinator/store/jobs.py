@@ -14,8 +14,8 @@ from fedge.errors import BadInput
 from fedge.job import Job
 from fedge.settings import validate
 from fedge.text import suggest
-from fedge_coordinator.rounds.budget import Spend
 from fedge_coordinator.rounds.plan import HISTORY, Checkpoint
+from fedge_coordinator.rounds.privacy.budget import Spend
 from fedge_coordinator.rounds.stopping import with_fresh_patience
 from fedge_coordinator.store import ledger
 from fedge_coordinator.store.blobs import BlobStore

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, insert, select, update
 
-from fedge_coordinator.rounds.budget import Spend
+from fedge_coordinator.rounds.privacy.budget import Spend
 from fedge_coordinator.store.database import Database
 from fedge_coordinator.store.tables import spending
 

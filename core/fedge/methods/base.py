@@ -67,7 +67,7 @@ class Method(Settings):
     # For a model that is not a torch module: the module:Class that serves its workers' requests, and its exports.
     runner: ClassVar[str | None] = None
     # The module:Class that scores its ONNX file on a device.
-    scorer: ClassVar[str] = "fedge.worker.onnx_scoring:OnnxScorer"
+    scorer: ClassVar[str] = "fedge.networks.onnx_scoring:OnnxScorer"
     formats: ClassVar[tuple[str, ...]] = ("onnx", "safetensors")
 
     @property

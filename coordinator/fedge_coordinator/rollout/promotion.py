@@ -13,8 +13,8 @@ from fedge.tasks import task_version
 from fedge.text import check_name, suggest
 from fedge.worker.messages import NEEDS_PRIVATE, Request
 from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.live.export import metadata_of, pin_round
 from fedge_coordinator.rollout.versions import Contents, Terms, Version
-from fedge_coordinator.services.export import metadata_of, pin_round
 from fedge_coordinator.store.jobs import StoredJob
 
 # What canaries and int8 go by where the job names no metric: the first of these that it reports.

@@ -22,10 +22,10 @@ from fedge.tensors.layout import Array, Slice
 from fedge.tensors.model import Model
 from fedge.tensors.vector import is_trained
 from fedge.text import count, listing
-from fedge_coordinator.rounds import budget
-from fedge_coordinator.rounds.budget import Spend
 from fedge_coordinator.rounds.gather import TRIES
-from fedge_coordinator.rounds.securing import Securing
+from fedge_coordinator.rounds.privacy import budget
+from fedge_coordinator.rounds.privacy.budget import Spend
+from fedge_coordinator.rounds.privacy.securing import Securing
 
 # What the other jobs of the same account have spent, and any rounds of this one that a restore undid.
 Ledger = Callable[[], Sequence[Spend]]

@@ -8,8 +8,8 @@ from fedge.blob import Blob
 from fedge.job import Job
 from fedge.methods.exchange import Ask, Replies, Script, as_it_is
 from fedge.tensors.model import Model
-from fedge_coordinator.rounds.noising import Ledger, Noising, Terms
-from fedge_coordinator.rounds.securing import Securing
+from fedge_coordinator.rounds.privacy.noising import Ledger, Noising, Terms
+from fedge_coordinator.rounds.privacy.securing import Securing
 
 # The blob that holds differential privacy's Terms.
 TERMS = "terms"

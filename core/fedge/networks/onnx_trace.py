@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fedge.errors import FedgeError
+from fedge.networks.onnx_recurrent import recurrent_operators
+from fedge.networks.trial_inputs import Axis
 from fedge.serving.session import first_line
 from fedge.training.nested import tensors_in
-from fedge.worker.onnx_recurrent import recurrent_operators
-from fedge.worker.trial_inputs import Axis
 
 # By a phrase in the exporter's error or its traceback.
 _ADVICE = {

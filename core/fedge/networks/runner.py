@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from fedge import compression, facts, scores
 from fedge.errors import FedgeError
 from fedge.job import Job
+from fedge.networks.weights import Weights
 from fedge.seeds import derive_seed
 from fedge.task import Task
 from fedge.tasks import BUILT_IN
@@ -27,7 +28,6 @@ from fedge.training.local import LocalRound
 from fedge.worker.choice import read_job
 from fedge.worker.messages import MAX_METRIC_NAME, MAX_METRICS, Fault, Report, Request, Setup, WorkFailed
 from fedge.worker.site import Site
-from fedge.worker.weights import Weights
 
 Files = Mapping[str, BinaryIO]
 
@@ -164,7 +164,7 @@ class TaskRunner:
         return Report(metrics=metrics)
 
     def _export(self, request: Request, inputs: Files, outputs: Files) -> Report:
-        from fedge.worker.onnx_export import DoesNotRun, export_onnx
+        from fedge.networks.onnx_export import DoesNotRun, export_onnx
 
         self._load(inputs)
         # A device that has trained holds its private tensors, and so can export a model of its own.

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedge.networks.runner import Files, TaskRunner, _checked, _length
 from fedge.serving.trial import Predict
 from fedge.training.nested import map_tensors, tensors_in
 from fedge.worker.faults import classify
 from fedge.worker.messages import Fault, Report, Request, WorkFailed
-from fedge.worker.runner import Files, TaskRunner, _checked, _length
 
 
 class OnnxScorer(TaskRunner):

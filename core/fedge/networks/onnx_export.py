@@ -15,14 +15,14 @@ from google.protobuf.message import Message
 from torch import Tensor, nn
 
 from fedge.errors import FedgeError
+from fedge.networks.onnx_trace import place_of, trace
+from fedge.networks.trial_inputs import Axis, TrialInputs
 from fedge.serving import external
 from fedge.serving.reference import Mismatch, Reference, verify
 from fedge.serving.session import first_line, open_session
 from fedge.text import listing
 from fedge.training.nested import call_model, map_tensors, tensors_in
 from fedge.worker.messages import NEEDS_PRIVATE
-from fedge.worker.onnx_trace import place_of, trace
-from fedge.worker.trial_inputs import Axis, TrialInputs
 
 # Protobuf holds 2 GiB, and the graph needs some of it.
 _MAX_INLINE_BYTES = 2**31 - 2**26
