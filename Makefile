@@ -22,6 +22,7 @@ test-cluster: install $(WEED)
 
 test-cuda: install
 	$(BIN)/pytest -m cuda
+	$(BIN)/python bench/gpu_images.py
 
 # Such as: make chaos CHAOS="--faults 40 --seed 7"
 chaos: install

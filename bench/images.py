@@ -40,23 +40,23 @@ class Plain(Dataset):
         return (pixels.permute(2, 0, 1) / 255 - self.mean) / self.deviation, CLASSES.index(self.paths[row].parent.name)
 
 
-def make_task(size):
+def make_task(params, device="cpu", **train):
     task = Images.__new__(Images)
-    task.params, task.schema = {"size": size, "pad": PAD, "flip": True}, {"classes": CLASSES}
-    task.settings, task.device, task.progress = Train(), torch.device("cpu"), lambda *_: None
+    task.params, task.schema = params, {"classes": CLASSES}
+    task.settings, task.device, task.progress = Train(**train), torch.device(device), lambda *_: None
     task.__init__()
     return task
 
 
 def with_fedge(folder, size, epochs):
-    task = make_task(size)
+    task = make_task({"size": size, "pad": PAD, "flip": True})
     model, data = task.model(), task.dataset(folder, "train")
     for _ in range(epochs):
         task.train(model, data)
 
 
 def plainly(folder, size, epochs):
-    model, loader = make_task(size).model()[1:], DataLoader(Plain(folder, size), 32, shuffle=True)
+    model, loader = make_task({"size": size}).model()[1:], DataLoader(Plain(folder, size), 32, shuffle=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for _ in range(epochs):
         for images, labels in loader:

@@ -22,6 +22,7 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 import fedge
+from fedge.job import Train
 from fedge.networks.onnx_export import export_onnx
 from fedge.serving.int8 import make_int8
 from fedge.serving.model import Model
@@ -48,6 +49,7 @@ def write_images(source, prefix, rows, folder):
 def make_task(**params):
     task = Images.__new__(Images)
     task.params, task.schema = params, {"classes": CLASSES}
+    task.settings, task.device = Train(), torch.device("cpu")
     task.__init__()
     return task
 

@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 import fedge
 from fedge.job import Train
+from fedge_admin.starter import create_job, write_sample
 from support.commands import eventually, run
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
@@ -74,3 +75,13 @@ def test_no_step_waits_for_the_gpu(data, mixed_precision):
             torch.cuda.set_sync_debug_mode("error" if step < steps else "default")
 
     assert Job().train(torch.nn.Linear(4, 2).cuda(), data)["loss"] > 0
+
+
+def test_the_images_task_learns_in_its_default_precision(fleet):
+    write_sample("images", fleet.data("digits"))
+    for name in "ab":
+        fleet.enrol(name, {"images": fleet.data("digits")}, device="cuda")
+        fleet.start(name)
+    create_job(fleet.folder / "job", "images")
+    job = fleet.json("job", "submit", fleet.folder / "job", "--wait")
+    assert job["rounds"][-1]["metrics"]["accuracy"] > 0.9

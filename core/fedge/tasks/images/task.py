@@ -15,6 +15,7 @@ from fedge.tasks.vision.cache import CachedImages
 from fedge.tasks.vision.files import folders_in, images_in
 from fedge.tasks.vision.inputs import Prepare, example_pixels, input_metadata
 from fedge.tasks.vision.networks import backbone
+from fedge.tasks.vision.precision import with_default_precision
 
 
 class Images(Task):
@@ -24,6 +25,7 @@ class Images(Task):
 
     def __init__(self) -> None:
         self._params = Params.model_validate(self.params)
+        self.settings = with_default_precision(self.settings, self.device)
 
     def describe(self, path: Path) -> dict[str, set[str]]:
         folders = [folder for root in split_roots(path).values() if root for folder in folders_in(root)]

@@ -16,6 +16,7 @@ from fedge.tasks.reid.params import CLASSIFIER, Params
 from fedge.tasks.vision.cache import CachedImages
 from fedge.tasks.vision.files import images_in
 from fedge.tasks.vision.inputs import example_pixels, input_metadata
+from fedge.tasks.vision.precision import with_default_precision
 from fedge.training.batches import Batches
 
 
@@ -26,6 +27,7 @@ class Reid(Task):
 
     def __init__(self) -> None:
         self._params = Params.model_validate(self.params)
+        self.settings = with_default_precision(self.settings, self.device)
 
     def describe(self, path: Path) -> dict[str, int]:
         return {"identities": reading.count_identities(path, self._params)}
