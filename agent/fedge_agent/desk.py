@@ -1,7 +1,6 @@
 """The work that the agent holds. One piece runs at a time, first come first served, whatever the link is doing."""
 
 import asyncio
-import errno
 import json
 import logging
 import re
@@ -20,7 +19,7 @@ from fedge.tasks import task_version
 from fedge.text import duration
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
-from fedge.worker.messages import DISK_FULL, Fault, Request, WorkFailed
+from fedge.worker.messages import Fault, Request, WorkFailed
 from fedge_agent import metrics
 from fedge_agent.config import Config
 from fedge_agent.connection import Connection, TooLate
@@ -229,10 +228,7 @@ class Desk:
             _decline(f"the path of its dataset {code.dataset!r} does not exist; run `fedge-agent doctor` there")
 
     def _failure(self, assignment: pb.Assignment, error: FedgeError | OSError) -> pb.Failure:
-        if isinstance(error, OSError):
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            error = WorkFailed(Fault.UNFIT, DISK_FULL if is_full else f"system fault: {error.strerror}", str(error))
-        failed = error if isinstance(error, WorkFailed) else WorkFailed(Fault.JOB, str(error))
+        failed = WorkFailed.of(error)
         metrics.WORK.labels(failed.fault).inc()
         said = (assignment.job, assignment.round, failed.in_full)
         log.warning("job %s: round %d: %s", *said, extra=about(assignment.job, assignment.round))

@@ -7,11 +7,10 @@ from typing import Any
 import safetensors.numpy
 
 from fedge.blob import Blob
-from fedge.errors import FedgeError
 from fedge.serving.external import MODEL_NAME, unpack
 from fedge.serving.model import Port
 from fedge.serving.session import metadata_of, open_session
-from fedge.worker.messages import NEEDS_PRIVATE
+from fedge.worker.messages import Fault, WorkFailed
 from fedge.worker.sandbox import landlock_version
 from fedge_admin.job_files import JobFiles
 from fedge_admin.output import note
@@ -61,8 +60,8 @@ class Check:
         """As the coordinator would or, if the output depends on private tensors, as each device would."""
         try:
             (file, report), is_personal = await stage.workshop.export(number, blobs, {}), False
-        except FedgeError as error:
-            if not (is_personal := NEEDS_PRIVATE in str(error)):
+        except WorkFailed as error:
+            if not (is_personal := error.fault == Fault.NEEDS_PRIVATE):
                 raise
             file, report = await stage.workshop.export(number, blobs | self._untrained_private(), {})
         session = open_session(unpack(file.as_file(path := self._folder / MODEL_NAME), path)[0], cuda=False)

@@ -92,13 +92,13 @@ class Run:
     def metric(self, name):
         return [record["metrics"].get(name) for record in self.records]
 
-    def call(self, agent, request, blobs):
+    def call(self, agent, request, blobs, **more_outputs):
         if agent not in self._runners:
             self._runners[agent] = TaskRunner(Setup(str(self.folder), str(self.folder)), lambda *_: None)
             self._runners[agent].site = agent and Site(agent, Path(agent))
         inputs = {name: io.BytesIO(blob.read()) for name, blob in blobs.items()}
         inputs |= {"kept": io.BytesIO(self.kept[agent])} if agent in self.kept else {}
-        outputs = {"result": io.BytesIO(), "kept": io.BytesIO()}
+        outputs = {"result": io.BytesIO(), "kept": io.BytesIO(), **more_outputs}
         report = self._runners[agent].run(request, inputs, outputs)
         self.kept |= {agent: kept} if (kept := outputs["kept"].getvalue()) else {}
         return report, Blob.of(outputs["result"].getvalue())
@@ -108,8 +108,10 @@ class Run:
         options = {**step.options, "dataset": str(self.folder.parent / str(step.dataset))}
         is_warm = not step.round and self.job.model.weights
         weights = {"weights": Blob.from_file(Path(self.job.model.weights))} if is_warm else {}
-        report, result = self.call(None, Request(step.kind, step.round, options), {**step.inputs, **weights})
-        return Computed(result, report.metrics)
+        more = {name: io.BytesIO() for name in step.more_outputs}
+        report, result = self.call(None, Request(step.kind, step.round, options), {**step.inputs, **weights}, **more)
+        written = {name: Blob.of(file.getvalue()) for name, file in more.items() if file.getvalue()}
+        return Computed(result, report.metrics, written)
 
     def _answer(self, ask, agent):
         inputs = ask.inputs_of(agent)

@@ -1,7 +1,6 @@
 """Brings one model into line with the coordinator's order, and keeps trying until it is."""
 
 import asyncio
-import errno
 import logging
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from functools import partial
 from fedge.daemon.threads import in_thread, stop
 from fedge.errors import FedgeError
 from fedge.v1.rollout_pb2 import Order, Release
-from fedge.worker.messages import DISK_FULL, Fault, WorkFailed
+from fedge.worker.messages import Fault, WorkFailed
 from fedge_agent import metrics
 from fedge_agent.connection import LinkLost, TooLate
 from fedge_agent.models.device import Device, NotForThisDevice, NotYet
@@ -87,7 +86,7 @@ class Follower:
                     log.warning("model %s: the files of version %d are damaged", shelf.name, best.number)
             await in_thread(shelf.keep_only, list(_wanted(order)), list(order.withdrawn))
         except OSError as error:
-            trouble = _disk_trouble(error)
+            trouble = str(WorkFailed.of(error))
         missing = {key: release for key, release in _wanted(order).items() if trouble or key not in shelf.versions}
         self.efforts = {key: self.efforts.get(key) or self._effort(release) for key, release in missing.items()}
         for effort in self.efforts.values():
@@ -121,10 +120,8 @@ class Follower:
             self._set_state(effort, "skipped" if isinstance(error, NotForThisDevice) else "waiting", str(error))
         except TooLate:
             self._put_off(effort, WorkFailed(Fault.UNFIT, "the coordinator cannot send its files just now"))
-        except OSError as error:
-            self._put_off(effort, WorkFailed(Fault.UNFIT, _disk_trouble(error), str(error)))
-        except FedgeError as error:
-            self._put_off(effort, error if isinstance(error, WorkFailed) else WorkFailed(Fault.JOB, str(error)))
+        except (FedgeError, OSError) as error:
+            self._put_off(effort, WorkFailed.of(error))
         else:
             metrics.MODEL_TRIALS.labels("passed").inc()
             self._news.set()
@@ -156,7 +153,3 @@ def _best(order: Order, shelf: Shelf) -> Shelved | None:
     """What to run now. A device that lacks the ordered version leaves a withdrawn one for the one before it."""
     choices = (shelf.versions.get(order.run.id), shelf.current, shelf.previous)
     return next((version for version in choices if version and version.id not in order.withdrawn), shelf.current)
-
-
-def _disk_trouble(error: OSError) -> str:
-    return DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else f"system fault: {error.strerror}"

@@ -10,7 +10,7 @@ from fedge.worker.messages import Report, Request, Setup, WorkFailed
 from fedge_admin.job_files import JobFiles
 from fedge_admin.simulation.pool import LocalSeat
 from fedge_admin.simulation.scratch import Scratch
-from fedge_coordinator.rounds.plan import INITIALISE
+from fedge_coordinator.rounds.opening import INITIALISE
 
 
 class Workshop:
@@ -25,8 +25,9 @@ class Workshop:
             if step.dataset not in datasets:
                 raise FedgeError(f"the method reads the dataset {step.dataset!r}; give --dataset {step.dataset}=PATH")
             options["dataset"] = str(datasets[step.dataset].absolute())
-        report = await self._call(Request(step.kind, step.round, options), {**step.inputs, **weights}, step.path)
-        return Computed(Blob.from_file(step.path), report.metrics)
+        request = Request(step.kind, step.round, options)
+        report = await self._call(request, {**step.inputs, **weights}, step.path, **step.more_outputs)
+        return step.collect(report.metrics)
 
     async def export(
         self, number: int, blobs: Mapping[str, Blob], metadata: Mapping[str, str], file_format: str = "onnx"
@@ -44,9 +45,9 @@ class Workshop:
     def close(self) -> None:
         self._seat.close()
 
-    async def _call(self, request: Request, blobs: Mapping[str, Blob], result: Path) -> Report:
+    async def _call(self, request: Request, blobs: Mapping[str, Blob], result: Path, **more_outputs: Path) -> Report:
         try:
             inputs = {name: self._scratch.on_disk(blob) for name, blob in blobs.items()}
-            return await self._seat.call(request, inputs, {"result": result})
+            return await self._seat.call(request, inputs, {"result": result, **more_outputs})
         except WorkFailed as error:
-            raise FedgeError(f"on the coordinator: {error.in_full}") from None
+            raise error.on_the_coordinator() from None

@@ -27,7 +27,8 @@ from fedge_coordinator.live.fleet import Fleet
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.spool import Spool
 from fedge_coordinator.live.workshop import Workshop
-from fedge_coordinator.rounds.plan import INITIALISE, Commit, Plan, plan_job
+from fedge_coordinator.rounds.opening import INITIALISE
+from fedge_coordinator.rounds.plan import Commit, Plan, plan_job
 from fedge_coordinator.rounds.privacy.budget import Spend, epsilon
 from fedge_coordinator.rounds.privacy.protecting import Protection
 from fedge_coordinator.rounds.record import Tally
@@ -202,8 +203,10 @@ class JobRunner:
             wanted = ("bundle", "weights") if is_first else ("bundle",)
             inputs = {**step.inputs, **await in_thread(self._with.store.blobs, self.stored.id, 0, wanted)}
             request = Request(step.kind, step.round, dict(step.options))
-            report = await self._with.workshop.run(self.stored, request, inputs, step.path, step.dataset)
-            return Computed(await in_thread(Blob.from_file, step.path), report.metrics)
+            report = await self._with.workshop.run(
+                self.stored, request, inputs, step.path, step.dataset, step.more_outputs
+            )
+            return await in_thread(step.collect, report.metrics)
 
     def _check_room(self, exchange: Exchange) -> None:
         each = exchange.ask.max_reply_bytes if exchange.ask.kind == "train" else 0

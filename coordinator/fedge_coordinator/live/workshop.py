@@ -62,8 +62,7 @@ class Workshop:
                 if str(error) == DISK_FULL:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
                 if error.fault != Fault.SYSTEM or not tries_left:
-                    # This worker has seen no device's data, so all of its error can be shown.
-                    raise FedgeError(f"on the coordinator: {error.in_full}") from None
+                    raise error.on_the_coordinator() from None
 
     async def _try(
         self,

@@ -7,11 +7,11 @@ from typing import Any
 from fedge import settings
 from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
-from fedge.errors import BadInput, FedgeError
+from fedge.errors import BadInput
 from fedge.job import Evaluate, Job
 from fedge.tasks import task_version
 from fedge.text import check_name, suggest
-from fedge.worker.messages import NEEDS_PRIVATE, Request
+from fedge.worker.messages import Fault, Request, WorkFailed
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.live.export import metadata_of, pin_round
 from fedge_coordinator.rollout.versions import Contents, Terms, Version
@@ -77,8 +77,8 @@ async def _files(
     common, made, reference = {key: blobs[key] for key in ("bundle", "schema")}, folder / "made", folder / "reference"
     try:
         await coordinator.workshop.run(stored, request, blobs, made, more_outputs={"reference": reference})
-    except FedgeError as error:
-        if NEEDS_PRIVATE not in str(error):
+    except WorkFailed as error:
+        if error.fault != Fault.NEEDS_PRIVATE:
             raise
         return common | {"weights": blobs["model"]}
     files = {"model": made, "reference": reference}

@@ -8,26 +8,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedge import facts, scores
+from fedge import scores
 from fedge.blob import Blob
-from fedge.errors import FedgeError
 from fedge.job import Job
-from fedge.methods.base import Round, check_update
-from fedge.methods.exchange import Ask, Compute, Reply, Script, through
-from fedge.tensors.layout import BadPayload
+from fedge.methods.base import Outcome, Round, check_update
+from fedge.methods.exchange import Ask, Compute, Replies, Reply, Script, through
 from fedge.tensors.model import Model
 from fedge.text import count
 from fedge_coordinator.rounds import stopping
 from fedge_coordinator.rounds.compressing import Compressing, Downlink
 from fedge_coordinator.rounds.explosions import find_explosions, largest_norm, remember
+from fedge_coordinator.rounds.opening import agree_on_schema, first_weights
 from fedge_coordinator.rounds.pooling import check_evaluation, pool_evaluations, pool_metrics
 from fedge_coordinator.rounds.privacy.protecting import TERMS, Protection
 
 STATE_PREFIX = "state."
 # A warm start's JSON blob in round 0: the earlier job's rounds, with their metrics.
 HISTORY = "history"
-# The Compute that builds the first weights. The driver adds the submitted "weights" to its inputs.
-INITIALISE = "initialise"
 
 
 @dataclass(frozen=True)
@@ -69,22 +66,18 @@ def plan_job(
     """Start a job, or go on from its `last` checkpoint with its `schema`. A FedgeError fails the job."""
     protection = protection or Protection(job, new_file)
     if last is None or schema is None:
-        schema, roster = yield from through(protection.exchange, _agree_on_schema())
-        built = yield Compute(INITIALISE, 0, {"schema": schema}, new_file())
-        first = _first_weights(job, built.result, new_file)
+        schema, roster = yield from through(protection.exchange, agree_on_schema())
+        first = yield from first_weights(schema, new_file)
         first |= protection.settle(roster, Model.of(first["model"]))
         protection.adopt(first)
         stored = yield Commit(Checkpoint(0, {**first, "schema": schema}), privacy=protection.statement(0))
         last, schema = Checkpoint(0, stored), stored["schema"]
     protection.adopt(last.blobs)
-    model = Model.of(last.blobs["model"])
-    no_test_data: set[str] = set()
+    rounds = _Rounds(job, schema, Model.of(last.blobs["model"]), new_file, protection)
     if HISTORY in last.blobs and (earlier := json.loads(last.blobs[HISTORY].read())):
         last = replace(last, memo={"loss": earlier[-1]["metrics"].get(stopping.LOSS)})
-    while not (reason := stopping.ending(job, last.round, last.memo) or protection.exhausted(last.round + 1)):
-        model = model.succeeded_by(last.blobs["model"])
-        script = _play_round(job, last, model, schema, new_file, no_test_data, protection)
-        commit = yield from through(protection.exchange, script)
+    while not (reason := rounds.ending(last.round, last.memo)):
+        commit = yield from through(protection.exchange, rounds.play_after(last))
         # Another job of the same account may have spent the rest meanwhile.
         if reason := protection.exhausted(last.round + 1):
             break
@@ -94,93 +87,71 @@ def plan_job(
     return reason
 
 
-def _play_round(
-    job: Job,
-    last: Checkpoint,
-    model: Model,
-    schema: Blob,
-    new_file: Callable[[], Path],
-    no_test_data: set[str],
-    protection: Protection,
-) -> Script[Commit]:
-    number, norms, rules = last.round + 1, last.memo.get("norms", []), job.evaluate
-    state = {name.removeprefix(STATE_PREFIX): b for name, b in last.blobs.items() if name.startswith(STATE_PREFIX)}
-    private = {name: blob for name, blob in last.blobs.items() if name == "private"}
-    inputs = {"schema": schema, **private}
-    training_at = partial(_training, job, inputs=inputs, norms=norms)
-    this = Round(number, model, state, training_at(number, model), new_file, training_at, job.seed)
-    transfers = Compressing(job, model, Downlink.load(last.blobs), new_file)
-    outcome = yield from transfers.run(number, job.method.run_round(this))
-    trained = {agent for update in outcome.updates for agent in update.agents}
-    metrics, details = pool_metrics(outcome.updates, "train_"), dict(outcome.details)
-    memo = {**last.memo, "norms": remember(norms, outcome.updates), **stopping.judge_loss(rules, last.memo, metrics)}
-    is_last, evaluations = bool(stopping.ending(job, number, memo) or protection.exhausted(number + 1)), []
-    if protection.allows_evaluation and (
-        is_last or (rules.every and number % rules.every == 0 and trained - no_test_data)
-    ):
-        ask = transfers.wrap(job.method.evaluation(_evaluation(job, number, outcome.model, inputs, is_last), outcome))
-        replies = (
-            yield replace(ask, only=_quick(outcome.updates)) if job.method.is_asynchronous and not is_last else ask
-        )
+@dataclass
+class _Rounds:
+    """What one round hands to the next besides its Checkpoint. None of it is needed after a restart."""
+
+    job: Job
+    schema: Blob
+    model: Model
+    new_file: Callable[[], Path]
+    protection: Protection
+    no_test_data: set[str] = field(default_factory=set)
+
+    def ending(self, number: int, memo: Mapping[str, Any]) -> str | None:
+        """Why no round follows that one."""
+        return stopping.ending(self.job, number, memo) or self.protection.exhausted(number + 1)
+
+    def play_after(self, last: Checkpoint) -> Script[Commit]:
+        """Train, evaluate, and put together what is to be committed."""
+        job, number, norms = self.job, last.round + 1, last.memo.get("norms", [])
+        self.model = model = self.model.succeeded_by(last.blobs["model"])
+        state = {name.removeprefix(STATE_PREFIX): b for name, b in last.blobs.items() if name.startswith(STATE_PREFIX)}
+        inputs = {"schema": self.schema, **_among(last.blobs, "private")}
+        training_at = partial(_training, job, inputs=inputs, norms=norms)
+        this = Round(number, model, state, training_at(number, model), self.new_file, training_at, job.seed)
+        transfers = Compressing(job, model, Downlink.load(last.blobs), self.new_file)
+        outcome = yield from transfers.run(number, job.method.run_round(this))
+
+        metrics, details = pool_metrics(outcome.updates, "train_"), dict(outcome.details)
+        memo = {**last.memo, "norms": remember(norms, outcome.updates)}
+        memo |= stopping.judge_loss(job.evaluate, last.memo, metrics)
+        is_last = bool(self.ending(number, memo))
+        replies = yield from self._evaluate(number, outcome, inputs, transfers, is_last)
         evaluations = [reply for reply in replies if reply.samples]
-        no_test_data.update(reply.agent for reply in replies if not reply.samples and reply.agent in trained)
         if withheld := replies.withheld:
             details["evaluation"] = f"withheld: {count(withheld, 'agent')} with test data cannot hide in a sum"
-    metrics |= pool_evaluations(evaluations) | {n: v if math.isfinite(v) else None for n, v in outcome.metrics.items()}
-    memo |= stopping.judge_metric(rules, memo, number, metrics, bool(evaluations))
-    blobs = {"model": outcome.model.blob, **{STATE_PREFIX + name: blob for name, blob in outcome.state.items()}}
-    blobs |= {name: blob for name, blob in last.blobs.items() if name == TERMS} | private
-    blobs |= transfers.downlink.to_commit()
-    return Commit(Checkpoint(number, blobs, memo), outcome.updates, evaluations, metrics, details)
+        metrics |= pool_evaluations(evaluations)
+        metrics |= {name: value if math.isfinite(value) else None for name, value in outcome.metrics.items()}
+        memo |= stopping.judge_metric(job.evaluate, memo, number, metrics, bool(evaluations))
+
+        blobs = {"model": outcome.model.blob, **{STATE_PREFIX + name: blob for name, blob in outcome.state.items()}}
+        blobs |= _among(last.blobs, TERMS, "private") | transfers.downlink.to_commit()
+        return Commit(Checkpoint(number, blobs, memo), outcome.updates, evaluations, metrics, details)
+
+    def _evaluate(
+        self, number: int, outcome: Outcome, inputs: Mapping[str, Blob], transfers: Compressing, is_last: bool
+    ) -> Script[Replies]:
+        job, trained = self.job, {agent for update in outcome.updates for agent in update.agents}
+        is_due = job.evaluate.every and number % job.evaluate.every == 0 and trained - self.no_test_data
+        if not (self.protection.allows_evaluation and (is_last or is_due)):
+            return Replies()
+        ask = transfers.wrap(job.method.evaluation(_evaluation(job, number, outcome.model, inputs, is_last), outcome))
+        if job.method.is_asynchronous and not is_last:
+            ask = replace(ask, only=_quick(outcome.updates))
+        replies: Replies = yield ask
+        self.no_test_data.update(reply.agent for reply in replies if not reply.samples and reply.agent in trained)
+        return replies
+
+
+def _among(blobs: Mapping[str, Blob], *names: str) -> dict[str, Blob]:
+    return {name: blobs[name] for name in names if name in blobs}
 
 
 def _quick(updates: Sequence[Reply]) -> frozenset[str]:
     """Who evaluates in an asynchronous job. The others are busy training, and a slow one would hold everyone up."""
     quickest = min(update.seconds for update in updates)
     return frozenset(update.agent for update in updates if update.seconds <= 4 * abs(quickest))
-
-
-def _first_weights(job: Job, built: Blob, new_file: Callable[[], Path]) -> dict[str, Blob]:
-    blobs = {"model": built}
-    if job.private and job.model.weights:
-        end = min(built.size, 8 + int.from_bytes(built.read(0, 8), "little"))
-        blobs = {"model": Blob.write(built.chunks(end), new_file())}
-        blobs |= {"private": Blob.write(built.chunks(8, end), new_file())} if end > 8 else {}
-    try:
-        Model.of(blobs["model"]).check_finite()
-    except BadPayload as error:
-        raise FedgeError(f"the first weights cannot be used: {error}") from None
-    return blobs
-
-
-def _agree_on_schema() -> Script[tuple[Blob, list[str]]]:
-    """The schema, and the agents that it is from."""
-    ask = Ask("describe", 0, max_reply_bytes=facts.MAX_BYTES, check=_check_description, sampled=False)
-    descriptions = _descriptions(replies := (yield ask))
-    roster = [agent for reply in replies for agent in reply.agents]
-    pooled = facts.pool({agent: description["facts"] for agent, description in descriptions.items()})
-    if pooled is not None:
-        # Reading the data may take the pooled facts, so the shape of an input is asked for only now.
-        descriptions = _descriptions((yield replace(ask, inputs={"schema": _schema(pooled, None)}, sampled=True)))
-    shapes = [description["input"] for description in descriptions.values() if description["input"]]
-    return _schema(pooled, max(shapes[:100], key=shapes.count, default=None)), roster
-
-
-def _schema(pooled: Any, example: Any) -> Blob:
-    return Blob.of(json.dumps({"facts": pooled, "input": example}).encode())
-
-
-def _descriptions(replies: Sequence[Reply]) -> dict[str, Any]:
-    return {reply.agent: json.loads(reply.payload.read()) for reply in replies}
-
-
-def _check_description(reply: Reply) -> Reply:
-    try:
-        description = json.loads(reply.payload.read())
-        _ = description["input"], facts.pool({reply.agent: description["facts"]})
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        raise FedgeError("what its describe() returned cannot be pooled") from None
-    return reply
 
 
 def _training(job: Job, number: int, model: Model, inputs: Mapping[str, Blob], norms: Sequence[float]) -> Ask:

@@ -104,12 +104,21 @@ class Compute:
     options: Mapping[str, Any] = field(default_factory=dict)
     # One of the coordinator's own datasets. The worker may read it, and finds its path in the option "dataset".
     dataset: str | None = None
+    # Where its other outputs go, if it has any.
+    more_outputs: Mapping[str, Path] = field(default_factory=dict)
+
+    def collect(self, metrics: Mapping[str, float]) -> "Computed":
+        """Once the worker has written its files. It blocks."""
+        more = {name: Blob.from_file(path) for name, path in self.more_outputs.items()}
+        return Computed(Blob.from_file(self.path), metrics, {name: blob for name, blob in more.items() if blob.size})
 
 
 @dataclass(frozen=True)
 class Computed:
     result: Blob
     metrics: Mapping[str, float]
+    # Those of `more_outputs` that the worker wrote.
+    more: Mapping[str, Blob] = field(default_factory=dict)
 
 
 T = TypeVar("T")

@@ -22,7 +22,7 @@ from fedge.serving.reference import Mismatch, Reference, verify
 from fedge.serving.session import first_line, open_session
 from fedge.text import listing
 from fedge.training.nested import call_model, map_tensors, tensors_in
-from fedge.worker.messages import NEEDS_PRIVATE
+from fedge.worker.messages import Fault, WorkFailed
 
 # Protobuf holds 2 GiB, and the graph needs some of it.
 _MAX_INLINE_BYTES = 2**31 - 2**26
@@ -122,9 +122,10 @@ def _refuse_private_outputs(model: nn.Module, inputs: Any, private: Mapping[str,
     for tensor in private.values():
         tensor.detach().copy_(torch.rand(tensor.shape) + 1)
     if private and not all(map(torch.equal, before, tensors_in(_run(model, inputs)))):
-        raise FedgeError(
-            f"{NEEDS_PRIVATE} ({listing(private)}), which the coordinator never has; "
-            "`fedge model promote` has each device export its own, and --format safetensors gives the shared ones"
+        raise WorkFailed(
+            Fault.NEEDS_PRIVATE,
+            f"the model's output depends on private tensors ({listing(private)}), which the coordinator never has; "
+            "`fedge model promote` has each device export its own, and --format safetensors gives the shared ones",
         )
 
 

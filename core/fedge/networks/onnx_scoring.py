@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedge.networks.runner import Files, TaskRunner, _checked, _length
+from fedge.networks.loaded import checked_metrics, count_samples
+from fedge.networks.runner import TaskRunner
 from fedge.serving.trial import Predict
 from fedge.training.nested import map_tensors, tensors_in
 from fedge.worker.faults import classify
-from fedge.worker.messages import Fault, Report, Request, WorkFailed
+from fedge.worker.messages import Fault, Files, Report, Request, WorkFailed
 
 
 class OnnxScorer(TaskRunner):
@@ -26,12 +27,12 @@ class OnnxScorer(TaskRunner):
         except Exception as error:
             failure = classify(error, self._setup)
             raise WorkFailed(Fault.UNFIT, f"its test data cannot be read: {failure}", failure.private) from None
-        if not (samples := _length(data)):
+        if not (samples := count_samples(data)):
             return Report()
         stand_in = _StandIn(predict, self._task.export_model(self._model.eval()), self._task.device)
         self._seed("evaluate", request.round, self._agent)
         try:
-            metrics = _checked(self._task.evaluate_exported(stand_in, data), "evaluate")
+            metrics = checked_metrics(self._task.evaluate_exported(stand_in, data), "evaluate")
         except _NotInTheFile:
             metrics = {}
         return Report(samples, metrics if stand_in.calls else {})

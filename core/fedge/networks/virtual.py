@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
 from fedge.errors import FedgeError
-from fedge.networks.runner import Files, TaskRunner
+from fedge.networks.runner import TaskRunner
 from fedge.task import Task
-from fedge.worker.messages import Report, Request, Setup
+from fedge.worker.messages import Files, Report, Request, Setup
 from fedge.worker.site import Site, site_folders
 from fedge.worker.splits import POOLED, Deal, Labels, Rows, Split
 

@@ -9,16 +9,15 @@ import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
 
 from fedge.errors import BadInput
 from fedge.serving.model import Model
 from fedge.serving.reference import Mismatch, Reference, verify
 from fedge.serving.session import Feed
 from fedge.worker.choice import Runner, read_job
-from fedge.worker.messages import Fault, Report, Request, Setup, WorkFailed
+from fedge.worker.messages import Fault, Files, Report, Request, Setup, WorkFailed
 
-Files = Mapping[str, BinaryIO]
 # A model's outputs, in order, for its inputs in order and by name.
 Predict = Callable[[list[Any], Mapping[str, Any]], list[Any]]
 

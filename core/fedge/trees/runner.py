@@ -16,11 +16,11 @@ from fedge.tasks.table.schema import Schema
 from fedge.trees import sums
 from fedge.trees.forest import Forest, Heading
 from fedge.trees.objective import Objective
-from fedge.trees.site import Files, TreeSite
+from fedge.trees.site import TreeSite
 from fedge.trees.tables import Tables
 from fedge.trees.warm_start import carried_over
 from fedge.worker.choice import read_job
-from fedge.worker.messages import Fault, Report, Request, Setup, WorkFailed
+from fedge.worker.messages import Fault, Files, Report, Request, Setup, WorkFailed
 from fedge.worker.splits import Split
 
 

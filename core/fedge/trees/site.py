@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +17,9 @@ from fedge.trees.bins import Bins
 from fedge.trees.forest import Heading, leaf_values
 from fedge.trees.growing import read_level
 from fedge.trees.parcels import Margins, read
-from fedge.worker.messages import Report
+from fedge.worker.messages import Files, Report
 
 Options = Mapping[str, Any]
-Files = Mapping[str, BinaryIO]
 
 
 class RawRows:

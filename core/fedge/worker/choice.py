@@ -1,18 +1,18 @@
 """Which runner a worker is. Only the one that its job needs is imported, and so torch only for a network."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 from fedge.errors import FedgeError
 from fedge.job import Job, parse_job
-from fedge.worker.messages import Fault, Report, Request, Setup, WorkFailed
+from fedge.worker.messages import Fault, Files, Report, Request, Setup, WorkFailed
 
 
 class Runner(Protocol):
-    def run(self, request: Request, inputs: Mapping[str, BinaryIO], outputs: Mapping[str, BinaryIO]) -> Report: ...
+    def run(self, request: Request, inputs: Files, outputs: Files) -> Report: ...
 
 
 def choose_runner(setup: Setup, progress: Callable[[int, int], None]) -> Runner:

@@ -1,13 +1,12 @@
 """Whose fault an exception is, said without its text, which may quote private data."""
 
-import errno
 import socket
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 from fedge.errors import FedgeError
-from fedge.worker.messages import DISK_FULL, Fault, Setup, WorkFailed
+from fedge.worker.messages import DISK_FULL, Fault, Setup, WorkFailed, is_disk_full
 
 _SANDBOX_HELP = (
     "the sandbox lets job code read only its job and its dataset, write only its scratch folder (tempfile), and "
@@ -17,15 +16,13 @@ _DEFAULT_LOOPS = str(Path(__file__).parents[1] / "training")
 
 
 def classify(error: BaseException, setup: Setup) -> WorkFailed:
-    if isinstance(error, WorkFailed):
-        return error
     if isinstance(error, FedgeError):
-        return WorkFailed(Fault.JOB, str(error))
+        return WorkFailed.of(error)
     kind, private, where = type(error).__name__, str(error) or "(no message)", _location(error, setup)
     causes = list(_causes(error))
     if isinstance(error, ModuleNotFoundError) and error.name:
         return WorkFailed(Fault.UNFIT, f"the package {error.name!r} is not installed here (imported{where})")
-    if any(isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT) for cause in causes):
+    if any(map(is_disk_full, causes)):
         return WorkFailed(Fault.UNFIT, DISK_FULL)
     if isinstance(error, MemoryError) or kind == "OutOfMemoryError" or "can't allocate memory" in private:
         return WorkFailed(Fault.SYSTEM, f"system fault: out of memory{where}; try a smaller batch_size", private)

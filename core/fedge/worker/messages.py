@@ -4,9 +4,11 @@ The daemon opens every file, so the worker needs no access to the state folder a
 The first is in memory, and holds the "small" inputs end to end.
 """
 
+import errno
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, BinaryIO
 
 from fedge.errors import FedgeError
 
@@ -15,9 +17,11 @@ MAX_FILES = 17
 MAX_METRICS = 64
 MAX_METRIC_NAME = 64
 DISK_FULL = "the disk is full"
-NEEDS_PRIVATE = "the model's output depends on private tensors"
 # A JSON file in the scratch folder, which is the worker's home: the socket of each remote input, by name.
 REMOTE_INPUTS = "fedge-remote-inputs.json"
+
+# A request's inputs or outputs, as the worker has them.
+Files = Mapping[str, BinaryIO]
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Fault(StrEnum):
     SYSTEM = "system"
     # This device cannot run the job at all, such as for want of a package.
     UNFIT = "unfit"
+    # An export depends on private tensors, so only a device that has them can make it.
+    NEEDS_PRIVATE = "needs_private"
 
 
 class WorkFailed(FedgeError):
@@ -69,6 +75,21 @@ class WorkFailed(FedgeError):
         super().__init__(reason)
         self.fault, self.private = fault, private
 
+    @classmethod
+    def of(cls, error: FedgeError | OSError) -> "WorkFailed":
+        """For an error of the daemon's own, around the work. Trouble with the disk says nothing against the job."""
+        if isinstance(error, OSError):
+            return cls(Fault.UNFIT, DISK_FULL if is_disk_full(error) else f"system fault: {error.strerror}", str(error))
+        return error if isinstance(error, WorkFailed) else cls(Fault.JOB, str(error))
+
     @property
     def in_full(self) -> str:
         return f"{self}: {self.private}" if self.private else str(self)
+
+    def on_the_coordinator(self) -> "WorkFailed":
+        """That worker has seen no device's data, so all of its error can be shown."""
+        return WorkFailed(self.fault, f"on the coordinator: {self.in_full}")
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

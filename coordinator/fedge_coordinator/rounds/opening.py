@@ -1,0 +1,57 @@
+"""What comes before round 1: the agents agree on a schema, and the coordinator builds the first weights."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedge import facts
+from fedge.blob import Blob
+from fedge.errors import FedgeError
+from fedge.methods.exchange import Ask, Compute, Computed, Reply, Script
+from fedge.tensors.layout import BadPayload
+from fedge.tensors.model import Model
+
+# The Compute that builds the first weights. The driver adds the submitted "weights" to its inputs.
+INITIALISE = "initialise"
+
+
+def agree_on_schema() -> Script[tuple[Blob, list[str]]]:
+    """The schema, and the agents that it is from."""
+    ask = Ask("describe", 0, max_reply_bytes=facts.MAX_BYTES, check=_check_description, sampled=False)
+    descriptions = _descriptions(replies := (yield ask))
+    roster = [agent for reply in replies for agent in reply.agents]
+    pooled = facts.pool({agent: description["facts"] for agent, description in descriptions.items()})
+    if pooled is not None:
+        # Reading the data may take the pooled facts, so the shape of an input is asked for only now.
+        descriptions = _descriptions((yield replace(ask, inputs={"schema": _schema(pooled, None)}, sampled=True)))
+    shapes = [description["input"] for description in descriptions.values() if description["input"]]
+    return _schema(pooled, max(shapes[:100], key=shapes.count, default=None)), roster
+
+
+def first_weights(schema: Blob, new_file: Callable[[], Path]) -> Script[dict[str, Blob]]:
+    """The "model" and, if the submitted weights have any, the "private" tensors that devices start from."""
+    built: Computed = yield Compute(INITIALISE, 0, {"schema": schema}, new_file(), more_outputs={"private": new_file()})
+    try:
+        Model.of(built.result).check_finite()
+    except BadPayload as error:
+        raise FedgeError(f"the first weights cannot be used: {error}") from None
+    return {"model": built.result, **built.more}
+
+
+def _schema(pooled: Any, example: Any) -> Blob:
+    return Blob.of(json.dumps({"facts": pooled, "input": example}).encode())
+
+
+def _descriptions(replies: Sequence[Reply]) -> dict[str, Any]:
+    return {reply.agent: json.loads(reply.payload.read()) for reply in replies}
+
+
+def _check_description(reply: Reply) -> Reply:
+    try:
+        description = json.loads(reply.payload.read())
+        _ = description["input"], facts.pool({reply.agent: description["facts"]})
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        raise FedgeError("what its describe() returned cannot be pooled") from None
+    return reply
