@@ -10,7 +10,7 @@ from fedge_admin.curves import plot_job
 from fedge_admin.output import cell, note, table
 
 View = Mapping[str, Any]
-_SHOWN_ROUNDS = 10
+SHOWN_ROUNDS = 10
 # Left to --json and the report unless the job names one, so that a round fits on a line.
 _FINER_METRICS = {"precision", "recall", "ks"}
 
@@ -19,7 +19,7 @@ def headline(job: View) -> str:
     return f"{job['name']} ({job['id']}) is {job['state']}: {job['reason']}"
 
 
-def describe(job: View, shown_rounds: int = _SHOWN_ROUNDS) -> str:
+def describe(job: View, shown_rounds: int = SHOWN_ROUNDS) -> str:
     best = job["best"] and f"; the best is round {job['best']['round']} ({cell(job['best']['value'])})"
     lines = [headline(job), f"{job['round']} of {job['total_rounds']} rounds{best or ''}", f"hash {job['hash']}"]
     lines += _totals(job["summary"]) if job["rounds"] and "summary" in job and not is_secret(job) else []
@@ -85,7 +85,7 @@ def _rounds(job: View, most: int) -> str:
         }
         for record in records
     ]
-    rejections = [line for record in records for line in _rejections(record)][-_SHOWN_ROUNDS:]
+    rejections = [line for record in records for line in _rejections(record)][-SHOWN_ROUNDS:]
     columns = ["round", *metrics, "time"] if is_secret(job) else ["round", "agents", *metrics, "time", "up", "down"]
     return "\n".join([table(rows, columns), *rejections])
 
@@ -102,7 +102,7 @@ def _append(views: Iterable[View]) -> View:
             metrics = cell(_shown(job, record))
             number, seconds = f"{record['round']}/{job['total_rounds']}", text.duration(record["seconds"])
             note(f"round {number}: {agents}, {seconds}, {metrics}")
-            for line in _rejections(record)[:_SHOWN_ROUNDS]:
+            for line in _rejections(record)[:SHOWN_ROUNDS]:
                 note(line)
         shown = len(job["rounds"])
         if job["state"] in ("waiting", "paused") and job["reason"] != last_wait:
@@ -120,7 +120,7 @@ def _redraw(views: Iterable[View]) -> View:
     with Live(console=Console(stderr=True), transient=True, redirect_stdout=False) as live:
         for job in views:
             bar = ProgressBar(total=job["total_rounds"], completed=job["round"], width=60)
-            rounds = Text(text.printable(f"\n{plot_job(job)}\n\n{_rounds(job, _SHOWN_ROUNDS)}"), no_wrap=True)
+            rounds = Text(text.printable(f"\n{plot_job(job)}\n\n{_rounds(job, SHOWN_ROUNDS)}"), no_wrap=True)
             live.update(Group(Text(text.printable(headline(job)), style="bold"), bar, rounds))
     if curves := plot_job(job):
         note(curves + "\n")

@@ -52,7 +52,11 @@ def list_jobs(as_json: AsJson = False, _: ProfileOption = None) -> None:
 @app.command()
 def show(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """What a job is waiting for, and its latest rounds. --json has every round, with each agent's figures."""
-    emit(connect().call("ShowJob", job=job), as_json, job_view.describe)
+    emit(
+        connect().call("ShowJob", job=job, latest=None if as_json else job_view.SHOWN_ROUNDS),
+        as_json,
+        job_view.describe,
+    )
 
 
 @app.command()
@@ -91,7 +95,7 @@ def logs(
 
     client, lines = connect(), list[dict[str, Any]]()
     while True:
-        is_last = not follow or client.call("ShowJob", job=job)["state"] in ENDED
+        is_last = not follow or client.call("ShowJob", job=job, latest=0)["state"] in ENDED
         new = client.call("ReadLogs", job=job, after=lines[-1]["id"] if lines else 0)
         lines += new
         for line in new if not as_json else ():
@@ -104,7 +108,7 @@ def logs(
 @app.command()
 def pause(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """Stop a job's work until it is resumed. Updates that are finished are not trained again."""
-    emit(connect().call("PauseJob", job=job), as_json, job_view.headline)
+    _order("PauseJob", as_json, job=job)
 
 
 @app.command()
@@ -117,13 +121,17 @@ def resume(
     _: ProfileOption = None,
 ) -> None:
     """Have a paused or failed job go on from its last round, or give a job more rounds."""
-    emit(connect().call("ResumeJob", job=job, rounds=rounds), as_json, job_view.headline)
+    _order("ResumeJob", as_json, job=job, rounds=rounds)
 
 
 @app.command()
 def abort(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """End a job and its workers. Its committed rounds can still be exported."""
-    emit(connect().call("AbortJob", job=job), as_json, job_view.headline)
+    _order("AbortJob", as_json, job=job)
+
+
+def _order(call: str, as_json: bool, **fields: Any) -> None:
+    emit(connect().call(call, **fields, latest=None if as_json else 0), as_json, job_view.headline)
 
 
 def _watch_to_the_end(views: Iterable[job_view.View], as_json: bool) -> None:

@@ -28,6 +28,8 @@ _MAX_SUBMITTED_BYTES = {"bundle": bundle.MAX_ARCHIVE_BYTES, "weights": 64 * 2**3
 _MAX_TOKEN_SECONDS = 366 * 86400
 _MAX_TOKEN_USES = 1_000_000
 
+_AboutJob = pb.JobRequest | pb.ResumeRequest
+
 
 class AdminService(RegistryCalls):
     @allow("operator")
@@ -52,7 +54,8 @@ class AdminService(RegistryCalls):
 
     @allow("viewer")
     async def ShowJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
-        return _document(await self._view(await in_thread(self._coordinator.jobs.find, request.job)))
+        stored = await in_thread(self._coordinator.jobs.find, request.job)
+        return _document(await self._view(stored, latest=_latest(request)))
 
     @allow("viewer")
     async def WatchJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> None:
@@ -73,15 +76,15 @@ class AdminService(RegistryCalls):
 
     @allow("operator")
     async def PauseJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
-        return await self._order("pause", request.job, caller)
+        return await self._order("pause", request, caller)
 
     @allow("operator")
     async def ResumeJob(self, request: pb.ResumeRequest, context: Context, caller: Subject) -> pb.Document:
-        return await self._order("resume", request.job, caller, request.rounds)
+        return await self._order("resume", request, caller, request.rounds)
 
     @allow("operator")
     async def AbortJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
-        return await self._order("abort", request.job, caller)
+        return await self._order("abort", request, caller)
 
     @allow("operator")
     async def ExportModel(self, request: pb.ExportRequest, context: Context, caller: Subject) -> None:
@@ -144,16 +147,20 @@ class AdminService(RegistryCalls):
             coordinator.fleet.revoke(request.name)
             await coordinator.scheduler.drop_updates_of(request.name)
 
-    async def _order(self, verb: str, job: str, caller: Subject, rounds: int = 0) -> pb.Document:
-        stored = await asyncio.shield(self._coordinator.scheduler.order(verb, job, caller.name, rounds))
-        return _document(await self._view(stored))
+    async def _order(self, verb: str, request: _AboutJob, caller: Subject, rounds: int = 0) -> pb.Document:
+        stored = await asyncio.shield(self._coordinator.scheduler.order(verb, request.job, caller.name, rounds))
+        return _document(await self._view(stored, latest=_latest(request)))
 
     def _live(self, stored: StoredJob) -> tuple[str, str] | None:
         runner = self._coordinator.scheduler.runners.get(stored.id)
         return runner.status() if runner else None
 
-    async def _view(self, stored: StoredJob, after: int = 0) -> views.View:
-        return await in_thread(views.job, self._coordinator, stored, self._live(stored), after)
+    async def _view(self, stored: StoredJob, after: int = 0, latest: int | None = None) -> views.View:
+        return await in_thread(views.job, self._coordinator, stored, self._live(stored), after, latest)
+
+
+def _latest(request: _AboutJob) -> int | None:
+    return request.latest if request.HasField("latest") else None
 
 
 def _document(value: object) -> pb.Document:

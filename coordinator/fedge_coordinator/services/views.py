@@ -1,6 +1,7 @@
 """The JSON that `fedge --json` prints. These read the store, so they block."""
 
 import json
+from itertools import chain
 from typing import Any
 
 from fedge.text import timestamp
@@ -41,12 +42,15 @@ def privacy(coordinator: Coordinator, stored: StoredJob) -> View:
     return privacy_view(stored.job(), spent.get(stored.id), spent.values())
 
 
-def job(coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None, after: int = 0) -> View:
-    """With the rounds after `after`. A watcher, who has the others, is sent the summary only at the end."""
+def job(
+    coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None, after: int = 0, latest: int | None = None
+) -> View:
+    """With the rounds after `after`, or the `latest`. A watcher, who has the others, is sent the summary at the end."""
     view, store = job_summary(coordinator, stored, live), coordinator.jobs
-    view["rounds"] = store.records(stored.id, after, view["round"])
-    if not after or view["state"] in ENDED:
-        records = store.records(stored.id, 0, after) + view["rounds"]
+    left_out = after if latest is None else max(0, view["round"] - latest)
+    view["rounds"] = store.records(stored.id, left_out, view["round"])
+    if latest != 0 and (not after or view["state"] in ENDED):
+        records = chain(store.each_record(stored.id, 0, left_out), view["rounds"])
         view["summary"] = summarise(records, store.earlier_rounds(stored.id))
     return view
 

@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,9 @@ MAX_LOG_LINES = 10_000
 SOURCE = "source"
 # Without `[model] keep`, as many of the latest rounds are kept as fit in this, but from 2 to 20.
 KEPT_BYTES = 512 * 2**20
+
+_RECORDS_AT_ONCE = 100
+_LAST_ROUND = 2**31 - 1
 
 _ADD_ROUND = insert(rounds)
 _COLLECT = (
@@ -137,9 +140,22 @@ class JobStore:
         kept = select(blobs.c.version).where(blobs.c.owner == job_id, blobs.c.name == "model")
         return [row.version for row in self._database.rows(kept.order_by(blobs.c.version))]
 
-    def records(self, job_id: str, after: int = 0, through: int = 2**31 - 1) -> list[dict[str, Any]]:
-        chosen = select(rounds.c.record).where(rounds.c.job == job_id, rounds.c.round.between(after + 1, through))
-        return [json.loads(row.record) for row in self._database.rows(chosen.order_by(rounds.c.round))]
+    def records(self, job_id: str, after: int = 0, through: int = _LAST_ROUND) -> list[dict[str, Any]]:
+        return list(self.each_record(job_id, after, through))
+
+    def each_record(self, job_id: str, after: int = 0, through: int = _LAST_ROUND) -> Iterator[dict[str, Any]]:
+        """Read a page at a time, since a long job's would not fit in memory together."""
+        in_order = select(rounds.c.round, rounds.c.record).where(rounds.c.job == job_id).order_by(rounds.c.round)
+        while after < through:
+            page = self._database.rows(
+                in_order.where(rounds.c.round.between(after + 1, through)).limit(_RECORDS_AT_ONCE)
+            )
+            yield from (json.loads(row.record) for row in page)
+            after = page[-1].round if page else through
+
+    def last_counted(self, job_id: str, through: int = _LAST_ROUND) -> dict[str, int]:
+        """For each agent, the last round that its update went into."""
+        return {agent: record["round"] for record in self.each_record(job_id, 0, through) for agent in record["agents"]}
 
     def earlier_rounds(self, job_id: str) -> list[dict[str, Any]]:
         """Those of the jobs that this one was warm-started from, oldest first."""

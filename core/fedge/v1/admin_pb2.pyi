@@ -16,18 +16,22 @@ class Nothing(_message.Message):
     def __init__(self) -> None: ...
 
 class JobRequest(_message.Message):
-    __slots__ = ("job",)
+    __slots__ = ("job", "latest")
     JOB_FIELD_NUMBER: _ClassVar[int]
+    LATEST_FIELD_NUMBER: _ClassVar[int]
     job: str
-    def __init__(self, job: _Optional[str] = ...) -> None: ...
+    latest: int
+    def __init__(self, job: _Optional[str] = ..., latest: _Optional[int] = ...) -> None: ...
 
 class ResumeRequest(_message.Message):
-    __slots__ = ("job", "rounds")
+    __slots__ = ("job", "rounds", "latest")
     JOB_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    LATEST_FIELD_NUMBER: _ClassVar[int]
     job: str
     rounds: int
-    def __init__(self, job: _Optional[str] = ..., rounds: _Optional[int] = ...) -> None: ...
+    latest: int
+    def __init__(self, job: _Optional[str] = ..., rounds: _Optional[int] = ..., latest: _Optional[int] = ...) -> None: ...
 
 class SubmitPiece(_message.Message):
     __slots__ = ("bundle", "weights")
