@@ -54,7 +54,7 @@ def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
     is_same = json.loads(source.settings).get("method", {}).get("name", "fedavg") == job.method.name
     state = [STATE_PREFIX + name for name in job.method.inherited if is_same and not job.model.fresh]
     record, blobs = pin_round(store, source, "", folder, state)
-    rounds = store.records(source.id, 0, record["round"])
+    rounds = store.each_record(source.id, 0, record["round"])
     history = store.earlier_rounds(source.id) + [
         {"job": source.id, "round": each["round"], "metrics": each["metrics"]} for each in rounds
     ]

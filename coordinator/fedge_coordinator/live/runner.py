@@ -132,7 +132,7 @@ class JobRunner:
         first = store.blobs(job_id, 0, ("bundle", "schema"))
         last, self._committed_at = store.last_commit(job_id) or (None, time.time())
         self._tally, self._contributors = Tally(), set()
-        self._kept_rounds = {agent: record["round"] for record in store.records(job_id) for agent in record["agents"]}
+        self._kept_rounds = store.last_counted(job_id)
         self._spool = Spool(self._with.spool / job_id)
         context = JobContext(
             job_id, self.job, first["bundle"], self._spool, self._kept_rounds, self._contributors, self._note_rejection

@@ -30,14 +30,14 @@ async def promote(
     if "onnx" not in job.method.formats:
         raise BadInput(f"the method {job.method.name} makes no ONNX file, so its model cannot be promoted")
     record, blobs = await in_thread(pin_round, coordinator.jobs, stored, which, folder)
-    records = await in_thread(coordinator.jobs.records, stored.id)
-    terms = _terms(job, asked, {metric for each in records for metric in each["metrics"]})
+    reported = (metric for each in coordinator.jobs.each_record(stored.id) for metric in each["metrics"])
+    terms = _terms(job, asked, await in_thread(set, reported))
     # Asked before the export too, which may take minutes.
     if same := coordinator.rollouts.check_promotion(name, stored.id, record["round"], terms):
         return same
     metadata = metadata_of(stored, record)
     files = await _files(coordinator, stored, Request("export", record["round"], {"metadata": metadata}), blobs, folder)
-    trained = {agent: each["round"] for each in records[: record["round"]] for agent in each["agents"]}
+    trained = await in_thread(coordinator.jobs.last_counted, stored.id, record["round"]) if "weights" in files else {}
     contents = Contents(
         job=stored.id,
         round=record["round"],
@@ -47,7 +47,7 @@ async def promote(
         task_version=task_version(job.task),
         stall=job.agents.stall,
         metadata=metadata if "weights" in files else {},
-        kept_rounds=trained if "weights" in files else {},
+        kept_rounds=trained,
         sampled_in_secret=job.samples_in_secret,
     )
     return await coordinator.rollouts.promote(name, terms, contents, files, who)
