@@ -30,7 +30,9 @@ app = command.new_app("The fedge agent: it trains on this device's data, which n
 def join(
     token: TokenArgument,
     state_dir: StateDir = None,
-    name: Annotated[str | None, typer.Option(help="Default: this machine's host name.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Default: this machine's host name.")
+    ] = None,
     dataset: Datasets = None,
     label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="For jobs to select by.")] = None,
     coordinator: Annotated[list[str] | None, typer.Option(metavar="HOST:PORT", help="Default: the token's.")] = None,
@@ -130,7 +132,9 @@ def renew(state_dir: StateDir = None, config_file: ConfigFile = None) -> None:
 
 
 @app.command()
-def approve(job_hash: Annotated[str, typer.Argument(metavar="HASH")], state_dir: StateDir = None) -> None:
+def approve(
+    job_hash: Annotated[str, typer.Argument(metavar="HASH", help="The job's hash.")], state_dir: StateDir = None
+) -> None:
     """Let one job's code run here. `fedge check` on your own copy of its folder prints the hash."""
     from fedge.worker import policy
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import shutil
 import signal
 from contextlib import suppress
@@ -113,6 +114,15 @@ class Agent:
         self._apply_limits()
         self._models.reconsider()
 
+    def _unapplied_edit(self) -> str:
+        try:
+            if config.load(self._config_file) == self._config:
+                return ""
+        except (FedgeError, OSError) as error:
+            return f"it keeps its earlier settings, since {error}"
+        how = f"`systemctl reload fedge-agent` or `kill -HUP {os.getpid()}`"
+        return f"{self._config_file.name} has changed: apply it with {how}"
+
     def _standing(self) -> pb.Standing:
         settings = self._config
         sits_out = self._limits.sits_out(settings)
@@ -144,7 +154,7 @@ class Agent:
             "name": subject.name,
             "running": True,
             "connected": self._uplink.connection is not None,
-            "doing": self._doing(),
+            "doing": "; ".join(filter(None, [self._doing(), self._unapplied_edit()])),
             "sits_out": self._sat_out,
             "models": self._models.status(),
             "sandboxed": self._config.confines,

@@ -1,6 +1,6 @@
 """The `fedge` command: its subcommands put together."""
 
-from fedge.command import new_app, run_app
+from fedge.command import Version, new_app, run_app
 from fedge_admin import profile
 from fedge_admin.commands import jobs, local, members, models, simulate
 
@@ -8,7 +8,7 @@ app = new_app("Federated learning for real fleets of edge devices.", top_level=T
 
 
 @app.callback()
-def choose_profile(file: profile.ProfileOption = None) -> None:
+def choose_profile(file: profile.ProfileOption = None, version: Version = False) -> None:
     pass
 
 

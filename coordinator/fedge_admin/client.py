@@ -22,6 +22,7 @@ from fedge.v1.admin_pb2_grpc import AdminServiceStub
 
 ENDED = ("completed", "failed", "aborted")
 _CALL_SECONDS = 120
+_START_SECONDS = 10
 
 
 class Unreachable(FedgeError):
@@ -45,6 +46,18 @@ class Client:
         timeout = None if method == "PromoteModel" else _CALL_SECONDS
         with self._connected() as stub:
             return json.loads(getattr(stub, method)(request(**fields), timeout=timeout).json)
+
+    def await_start(self) -> None:
+        """Give a coordinator that was started a moment ago the time to open its port."""
+        deadline = time.monotonic() + _START_SECONDS
+        while True:
+            try:
+                with self._connected():
+                    return
+            except Unreachable as error:
+                if "connection refused" not in str(error) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.3)
 
     def submit(self, bundle: Blob, weights: Path | None) -> dict[str, Any]:
         def pieces() -> Iterator[pb.SubmitPiece]:

@@ -22,9 +22,9 @@ class JobFiles:
 
 
 def read_job(folder: Path) -> JobFiles:
-    folder = folder.parent if folder.name == "job.toml" else folder
+    folder = folder.parent if folder.name == "job.toml" or (folder.suffix == ".py" and folder.is_file()) else folder
     if not (folder / "job.toml").is_file():
-        raise BadInput(f"there is no job.toml in {folder}; `fedge new DIR` makes a job")
+        raise BadInput(f"there is no job.toml in {folder}; `fedge new {folder}` writes one, with a task to edit")
     job = parse_job((folder / "job.toml").read_bytes())
     for name in job.method.files:
         if not (folder / name).is_file():

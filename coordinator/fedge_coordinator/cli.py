@@ -16,6 +16,7 @@ METRICS_PORT = 9743
 
 app = new_app("The fedge coordinator: it runs rounds, issues certificates and exports models.", top_level=True)
 
+BackupFile = Annotated[Path, typer.Argument(metavar="FILE", help="A tar archive, such as fedge.tar.")]
 DatabaseUrl = Annotated[
     str | None, typer.Option("--database", metavar="URL", help="postgresql://USER@HOST/NAME, or a file that holds it.")
 ]
@@ -30,15 +31,19 @@ ClusterFile = Annotated[
 
 @app.command()
 def init(
-    host: Annotated[list[str], typer.Option(help="A name or address by which devices dial it. May be repeated.")],
+    host: Annotated[
+        list[str], typer.Option(metavar="NAME", help="A name or address by which devices dial it. May be repeated.")
+    ],
     state_dir: StateDir = None,
-    port: Annotated[int, typer.Option(help="The next port is for enrolment.")] = DEFAULT_PORT,
-    certificate_lifetime: Annotated[str, typer.Option(help="Certificates renew at two thirds of it.")] = "7d",
+    port: Annotated[int, typer.Option(metavar="N", help="Devices dial it, and enrol on the next.")] = DEFAULT_PORT,
+    certificate_lifetime: Annotated[
+        str, typer.Option(metavar="DURATION", help="Certificates renew at two thirds of it.")
+    ] = "7d",
     database: DatabaseUrl = None,
     blobs: BlobsUrl = None,
     cluster: ClusterFile = None,
 ) -> None:
-    """Make the certificate authority and the first admin's profile, or with --cluster, set up a standby."""
+    """Make the certificate authority and the first admin's profile. With --cluster, set up a standby."""
     from fedge_coordinator.cluster import credentials
     from fedge_coordinator.installation import ADMIN_PROFILE, initialise
 
@@ -72,7 +77,7 @@ def run(state_dir: StateDir = None, metrics: MetricsAddress = None) -> None:
 
 
 @app.command()
-def backup(file: Path, state_dir: StateDir = None) -> None:
+def backup(file: BackupFile, state_dir: StateDir = None) -> None:
     """Write everything, the authority's key included, to one file. The coordinator may be running."""
     from fedge_coordinator.backup import back_up
 
@@ -82,7 +87,7 @@ def backup(file: Path, state_dir: StateDir = None) -> None:
 
 @app.command()
 def restore(
-    file: Path,
+    file: BackupFile,
     state_dir: StateDir = None,
     database: DatabaseUrl = None,
     blobs: BlobsUrl = None,
@@ -106,7 +111,10 @@ def restore(
 
 
 @app.command()
-def add_host(names: list[str], state_dir: StateDir = None) -> None:
+def add_host(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Host names or IP addresses.")],
+    state_dir: StateDir = None,
+) -> None:
     """Add names or addresses to the coordinator's certificate. Nothing restarts, and nobody enrols again."""
     from fedge_coordinator.installation import add_hosts
 
@@ -115,7 +123,8 @@ def add_host(names: list[str], state_dir: StateDir = None) -> None:
 
 @app.command()
 def recover_admin(
-    state_dir: StateDir = None, name: Annotated[str, typer.Option(help="The admin's name.")] = "admin"
+    state_dir: StateDir = None,
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The admin's name.")] = "admin",
 ) -> None:
     """Write a new admin.toml, for when the last admin's profile is lost."""
     from fedge_coordinator.installation import ADMIN_PROFILE, local_user, open_registrar
@@ -145,8 +154,11 @@ def rotate_ca(
 
 
 @app.command()
-def approve(job_hash: Annotated[str, typer.Argument(metavar="HASH")], state_dir: StateDir = None) -> None:
-    """Let this job's code run here even where coordinator.toml, or a kernel with no sandbox, would refuse it."""
+def approve(
+    job_hash: Annotated[str, typer.Argument(metavar="HASH", help="As `fedge check` prints it.")],
+    state_dir: StateDir = None,
+) -> None:
+    """Let one job's code run here. It holds even where coordinator.toml, or a kernel with no sandbox, would refuse."""
     from fedge_coordinator import installation
 
     installation.approve(_folder(state_dir), job_hash)

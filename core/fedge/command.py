@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,14 +16,38 @@ StateDir = Annotated[
     Path | None,
     typer.Option("--state-dir", metavar="DIR", help="Default: systemd's STATE_DIRECTORY, else the XDG state folder."),
 ]
-MetricsAddress = Annotated[str | None, typer.Option("--metrics", metavar="HOST:PORT|off", help="Default: loopback.")]
+MetricsAddress = Annotated[
+    str | None,
+    typer.Option("--metrics", metavar="HOST:PORT|off", help="Where Prometheus scrapes it. Default: loopback."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
-Datasets = Annotated[list[str] | None, typer.Option("--dataset", metavar="NAME=PATH", help="May be repeated.")]
-TokenArgument = Annotated[str, typer.Argument(help="The token, a file that holds it, or - for standard input.")]
+Datasets = Annotated[
+    list[str] | None,
+    typer.Option("--dataset", metavar="NAME=PATH", help="Where the data that jobs call NAME is. May be repeated."),
+]
+TokenArgument = Annotated[
+    str, typer.Argument(metavar="TOKEN", help="The token, a file that holds it, or - for standard input.")
+]
+# Typer names only this subclass of its parser's errors.
+_UsageError: Any = typer.BadParameter.__base__
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(__version__)
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")]
+
+
+def _before_any_command(version: Version = False) -> None:
+    pass
 
 
 def new_app(description: str, *, top_level: bool = False) -> typer.Typer:
     return typer.Typer(
+        callback=_before_any_command if top_level else None,
         help=description,
         no_args_is_help=True,
         add_completion=top_level,
@@ -43,16 +67,40 @@ def run_app(app: typer.Typer) -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     # NumPy works on slices too small to share between threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if sys.argv[1:] == ["--version"]:
-        return print(__version__)
     try:
-        app()
+        sys.exit(app(standalone_mode=False))
+    except _UsageError as error:
+        # Given nothing, a group's complaint is its help page.
+        if error.format_message().startswith("Usage:"):
+            error.show()
+            sys.exit(error.exit_code)
+        _exit_with(BadInput(_explain_usage(error)))
+    except typer.Abort:
+        sys.exit(1)
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)
         is_wrong_path = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
         _exit_with((BadInput if is_wrong_path else FedgeError)(problem))
     except FedgeError as error:
         _exit_with(error)
+
+
+def _explain_usage(error: Any) -> str:
+    problem: str = error.format_message().rstrip(".")
+    problem = problem[:1].lower() + problem[1:]
+    if not error.ctx:
+        return problem
+    path = error.ctx.command_path
+    # Such as `fedge submit`, for `fedge job submit`.
+    meant = [
+        f"`{path} {group} {name}`"
+        for group, members in getattr(error.ctx.command, "commands", {}).items()
+        for name in getattr(members, "commands", ())
+        if problem.startswith(f"no such command {name!r}")
+    ]
+    if meant:
+        return f"{problem.partition('. ')[0]}; did you mean {' or '.join(meant)}?"
+    return problem if problem.endswith("?") else f"{problem}; see `{path} --help`"
 
 
 def _exit_with(error: FedgeError) -> None:
@@ -66,15 +114,18 @@ def parse_pairs(pairs: list[str] | None, option: str, form: str) -> dict[str, st
     parsed: dict[str, str] = {}
     for pair in pairs or ():
         key, _, value = pair.partition("=")
-        if not value or key in parsed:
-            raise BadInput(f"{option} takes {form}, with each name once, not {pair!r}")
+        if not value:
+            raise BadInput(f"{option} takes {form}, not {pair!r}")
+        if key in parsed:
+            raise BadInput(f"{option} has {key!r} twice; give each name once")
         parsed[check_name(key)] = value
     return parsed
 
 
 def parse_datasets(pairs: list[str] | None) -> dict[str, Path]:
-    paths = {name: Path(path).expanduser() for name, path in parse_pairs(pairs, "--dataset", "NAME=PATH").items()}
+    form = "NAME=PATH, where NAME is the `dataset` in job.toml"
+    paths = {name: Path(path).expanduser() for name, path in parse_pairs(pairs, "--dataset", form).items()}
     for name, path in paths.items():
         if not path.exists():
-            raise BadInput(f"--dataset {name}: {path} does not exist")
+            raise BadInput(f"--dataset {name}: {path} does not exist; give the data's folder or file")
     return {name: path.absolute() for name, path in paths.items()}

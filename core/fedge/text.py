@@ -29,7 +29,9 @@ def printable(text: str) -> str:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
-    if nearest := difflib.get_close_matches(word.lower(), known, n=1):
+    # Such as "lr" for "learning_rate".
+    initials = "".join(part[:1] for part in word.lower().split("_")) if "_" in word else None
+    if nearest := [each for each in known if each == initials] or difflib.get_close_matches(word.lower(), known, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"the choices are {listing(known, 20)}" if known else "there are none yet"
 

@@ -17,12 +17,13 @@ from fedge_admin.output import cell, emit, note
 from fedge_admin.profile import ProfileOption
 
 _FORMATS_BY_ENDING = {".safetensors": "safetensors", ".json": "xgboost"}
+_PICKLE_ENDINGS = (".pt", ".pth", ".ckpt", ".pkl")
 _MAX_LOSS = 1.0
 
 
 def export(
     job: JobName,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Such as model.onnx.")],
     file_format: Annotated[
         str | None,
         typer.Option("--format", metavar="onnx|safetensors|xgboost", help="Default: by FILE's ending, else onnx."),
@@ -43,6 +44,11 @@ def export(
     """Write a job's model to a file. An ONNX file is first checked against the trained model."""
     if output.is_dir() or not output.parent.is_dir():
         raise BadInput(f"cannot write {output}: give a file's name in a folder that exists")
+    if not file_format and output.suffix.lower() in _PICKLE_ENDINGS:
+        raise BadInput(
+            f"fedge writes no pickles; for PyTorch use -o {output.with_suffix('.safetensors')}, "
+            "which safetensors.torch.load_model reads"
+        )
     file_format = (file_format or _FORMATS_BY_ENDING.get(output.suffix.lower(), "onnx")).lower()
     if int8 and file_format != "onnx":
         raise BadInput(f"--int8 makes an ONNX file, not {file_format}")

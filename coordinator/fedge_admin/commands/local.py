@@ -8,16 +8,20 @@ from typing import Annotated
 import typer
 
 from fedge import text
-from fedge.command import AsJson, Datasets, parse_datasets
+from fedge.command import AsJson, parse_datasets
 from fedge.errors import BadInput
 from fedge_admin import job_view, starter
 from fedge_admin.output import cell, emit
 
 JobFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The job's folder.")]
+JobDatasets = Annotated[
+    list[str] | None,
+    typer.Option("--dataset", metavar="[NAME=]PATH", help="Data on this machine. Default NAME: the job's dataset."),
+]
 
 
 def demo(
-    name: Annotated[str, typer.Argument(help="digits, trees or gossip.")] = "digits",
+    name: Annotated[str, typer.Argument(metavar="NAME", help="digits, trees or gossip.")] = "digits",
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to leave model.onnx.")] = Path(),
     as_json: AsJson = False,
 ) -> None:
@@ -37,26 +41,25 @@ def new(
     ] = "digits",
     as_json: AsJson = False,
 ) -> None:
-    """Make a job folder that runs as it is, with sample data."""
+    """Make a job that runs as it is, with sample data. DIR may already hold a script of yours."""
     from fedge_admin.job_files import read_job
 
     files = starter.create_job(folder, template)
-    starter.write_sample(template, folder / "data")
-    next_step = f"fedge check {folder} --dataset {read_job(folder).job.dataset}={folder / 'data'}"
+    starter.write_sample(template, data := starter.folder_for_sample(folder))
+    next_step = f"fedge check {folder} --dataset {read_job(folder).job.dataset}={data}"
     made = {"folder": str(folder), "files": files, "next": next_step}
     emit(made, as_json, lambda _: f"Wrote {', '.join(files)} and sample data in {folder}. Try it:\n  {next_step}")
 
 
-def check(folder: JobFolder, dataset: Datasets = None, as_json: AsJson = False) -> None:
+def check(folder: JobFolder, dataset: JobDatasets = None, as_json: AsJson = False) -> None:
     """Run one round and an export on this machine, before a fleet sees the job."""
     import asyncio
 
     from fedge_admin.check import Check, describe_export
     from fedge_admin.job_files import read_job
 
-    files, paths = read_job(folder), parse_datasets(dataset)
-    if files.job.dataset not in paths:
-        raise BadInput(f"the job reads the dataset {files.job.dataset!r}; give --dataset {files.job.dataset}=PATH")
+    files = read_job(folder)
+    paths = datasets_for(files.job.dataset, dataset)
 
     async def run(scratch: Path) -> dict[str, object]:
         return await Check(files, paths[files.job.dataset], scratch).run()
@@ -73,6 +76,14 @@ def check(folder: JobFolder, dataset: Datasets = None, as_json: AsJson = False) 
             f"{describe_export(r['onnx'])}hash {r['hash']}\nNext: fedge job submit {folder} --wait"
         ),
     )
+
+
+def datasets_for(name: str, given: list[str] | None) -> dict[str, Path]:
+    """The paths of `--dataset`, among which must be the job's own, `name`."""
+    paths = parse_datasets([each if "=" in each or not each else f"{name}={each}" for each in given or ()])
+    if name not in paths:
+        raise BadInput(f"the job reads the dataset {name!r}; give --dataset {name}=PATH")
+    return paths
 
 
 def clean_up_when_ended() -> None:

@@ -14,6 +14,9 @@ from fedge_admin.commands.remote import connect
 from fedge_admin.output import emit, fields, note, table
 from fedge_admin.profile import ProfileOption, profile_path
 
+AgentName = Annotated[str, typer.Argument(metavar="NAME", help="As `fedge agent list` shows it.")]
+PersonName = Annotated[str, typer.Argument(metavar="NAME", help="As `fedge person list` shows it.")]
+
 agents = new_app("List and revoke devices.")
 people = new_app("List and revoke people.")
 tokens = new_app("Make, list and revoke join tokens.")
@@ -27,7 +30,7 @@ def list_agents(as_json: AsJson = False, _: ProfileOption = None) -> None:
 
 
 @agents.command("show")
-def show_agent(name: str, as_json: AsJson = False, _: ProfileOption = None) -> None:
+def show_agent(name: AgentName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """All that the coordinator knows of a device."""
     known = {agent["name"]: agent for agent in connect().call("ListAgents")}
     if name not in known:
@@ -36,7 +39,7 @@ def show_agent(name: str, as_json: AsJson = False, _: ProfileOption = None) -> N
 
 
 @agents.command("revoke")
-def revoke_agent(name: str, as_json: AsJson = False, _: ProfileOption = None) -> None:
+def revoke_agent(name: AgentName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """Shut a device out at once, and drop any update of its that is not committed yet."""
     emit(connect().call("RevokeMember", name=name, is_agent=True), as_json, lambda _: f"Revoked {name}.")
 
@@ -48,21 +51,26 @@ def list_people(as_json: AsJson = False, _: ProfileOption = None) -> None:
 
 
 @people.command("revoke")
-def revoke_person(name: str, as_json: AsJson = False, _: ProfileOption = None) -> None:
+def revoke_person(name: PersonName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """Shut a person out at once, and revoke the tokens that they made."""
     emit(connect().call("RevokeMember", name=name, is_agent=False), as_json, lambda _: f"Revoked {name}.")
 
 
 @tokens.command("create")
 def create_token(
-    uses: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many may join with it.")] = 1,
-    ttl: Annotated[str, typer.Option(help="How long it lasts, such as 15m or 7d.")] = "1h",
-    role: Annotated[str, typer.Option(metavar="agent|viewer|operator|admin")] = "agent",
+    uses: Annotated[int, typer.Option(metavar="N", min=1, max=1_000_000, help="How many may join with it.")] = 1,
+    ttl: Annotated[str, typer.Option(metavar="DURATION", help="How long it lasts, such as 15m or 7d.")] = "1h",
+    role: Annotated[
+        str, typer.Option(metavar="agent|viewer|operator|admin", help="All but agent are people.")
+    ] = "agent",
     as_json: AsJson = False,
     _: ProfileOption = None,
 ) -> None:
     """Print a token for `fedge-agent join`, or for a person's `fedge login`."""
-    made = connect().call("CreateToken", role=role.lower(), uses=uses, ttl_seconds=text.parse_duration(ttl))
+    seconds, client = text.parse_duration(ttl), connect()
+    # This is the command that follows `fedge-coordinator run &`.
+    client.await_start()
+    made = client.call("CreateToken", role=role.lower(), uses=uses, ttl_seconds=seconds)
     use = "fedge-agent join" if made["role"] == "agent" else "fedge login"
     note(f"Token {made['id']}, for `{use} TOKEN`: {text.count(uses, 'use')}, until {made['expires']}.")
     emit(made, as_json, lambda made: str(made["token"]))
@@ -77,7 +85,9 @@ def list_tokens(as_json: AsJson = False, _: ProfileOption = None) -> None:
 
 @tokens.command("revoke")
 def revoke_token(
-    token_id: Annotated[str, typer.Argument(metavar="ID")], as_json: AsJson = False, _: ProfileOption = None
+    token_id: Annotated[str, typer.Argument(metavar="ID", help="As `fedge token list` shows it.")],
+    as_json: AsJson = False,
+    _: ProfileOption = None,
 ) -> None:
     """Withdraw a token. Those who have joined with it stay."""
     emit(connect().call("RevokeToken", id=token_id), as_json, lambda _: f"Revoked token {token_id}.")
@@ -85,7 +95,9 @@ def revoke_token(
 
 def login(
     token: TokenArgument,
-    name: Annotated[str | None, typer.Option(help="For the audit log. Default: your user name and a tag.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="For the audit log. Default: your user name and a tag.")
+    ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Give up the profile that is there.")] = False,
     as_json: AsJson = False,
     _: ProfileOption = None,
@@ -114,7 +126,9 @@ def renew(as_json: AsJson = False, _: ProfileOption = None) -> None:
 
 
 def audit(
-    limit: Annotated[int, typer.Option(min=1, max=10_000_000, help="How many of the newest entries.")] = 1000,
+    limit: Annotated[
+        int, typer.Option(metavar="N", min=1, max=10_000_000, help="How many of the newest entries.")
+    ] = 1000,
     as_json: AsJson = False,
     _: ProfileOption = None,
 ) -> None:

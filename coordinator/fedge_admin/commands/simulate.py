@@ -6,10 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from fedge import text
-from fedge.command import AsJson, Datasets, parse_datasets
-from fedge.errors import BadInput
+from fedge.command import AsJson
 from fedge_admin import job_view
-from fedge_admin.commands.local import JobFolder, clean_up_when_ended
+from fedge_admin.commands.local import JobDatasets, JobFolder, clean_up_when_ended, datasets_for
 from fedge_admin.output import emit, table
 
 
@@ -19,7 +18,7 @@ def _option(metavar: str, description: str) -> Any:
 
 def simulate(
     folder: JobFolder,
-    dataset: Datasets = None,
+    dataset: JobDatasets = None,
     agents: Annotated[int | None, _option("N", "Default: 10, or one for each folder or value.")] = None,
     split: Annotated[str | None, _option("HOW", "iid (default), dirichlet:A, labels:K, column:C or folders.")] = None,
     compare: Annotated[str | None, _option("pooled,alone", "Also train on all the data, or on each agent's.")] = None,
@@ -41,9 +40,8 @@ def simulate(
     from fedge_admin.job_files import read_job
     from fedge_admin.simulation.options import Options
 
-    name, paths = read_job(folder).job.dataset, parse_datasets(dataset)
-    if name not in paths:
-        raise BadInput(f"the job reads the dataset {name!r}; give --dataset {name}=PATH")
+    name = read_job(folder).job.dataset
+    paths = datasets_for(name, dataset)
     clean_up_when_ended()
     given["datasets"] = paths
     options = {key: given[key] for key in Options.model_fields if given[key] is not None}

@@ -22,6 +22,8 @@ _MAX_BYTES_IN_MEMORY = 64 * 2**20
 # An update of up to this size is checked in about the time that it takes to hand it to a thread.
 _QUICK_BYTES = 4 * 2**20
 
+_NOBODY = "no agent is online: start `fedge-agent run` on the devices, or see `fedge agent list`"
+
 
 class Exchange:
     def __init__(self, fleet: Fleet, context: JobContext, ask: Ask, tally: Tally) -> None:
@@ -85,7 +87,7 @@ class Exchange:
             return sentence
         unfit = Counter(filter(None, map(self._why_not, self._fleet.sessions.values())))
         notes = listing((f"{count(number, 'online agent')} {why}" for why, number in unfit.most_common()), 3, "; ")
-        return "; ".join(filter(None, [sentence, notes if self._fleet.sessions else "no agent is online"]))
+        return "; ".join(filter(None, [sentence, notes if self._fleet.sessions else _NOBODY]))
 
     def welcome(self, session: Session) -> None:
         if self.gather.awaits(session.name) or session.name in self._unfinished:
@@ -170,7 +172,8 @@ class Exchange:
     def _why_not(self, session: Session) -> str:
         job, standing = self.context.job, session.standing
         if job.dataset not in standing.datasets:
-            return f"without the dataset {job.dataset!r}"
+            offered = listing(map(repr, sorted(standing.datasets))) or "none"
+            return f"without the dataset {job.dataset!r} ([datasets] in agent.toml has {offered})"
         if job.agents.select and not job.agents.selects(dict(standing.labels)):
             return "outside [agents] select"
         return standing.sits_out and f"sitting out ({standing.sits_out})"
