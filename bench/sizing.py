@@ -15,6 +15,7 @@ from pathlib import Path
 import uvloop
 
 from fedge.blob import Blob
+from fedge.daemon.threads import stop
 from fedge.link.identity import Identity
 from fedge.v1 import fleet_pb2 as pb
 from fedge_admin.job_files import read_job
@@ -29,14 +30,14 @@ from scale import LightAgent, issue_identities
 # Parameters, agents, the link in Mbit/s (0 is loopback), rounds, and whether the store is PostgreSQL and S3.
 CASES = [
     (1_000_000, 10, 0, 8, False),
-    (1_000_000, 100, 0, 5, False),
+    (1_000_000, 100, 0, 4, False),
     (10_000_000, 10, 0, 5, False),
-    (10_000_000, 40, 0, 4, False),
-    (100_000_000, 3, 0, 4, False),
-    (1_000_000, 3, 100, 4, False),
-    (100_000, 3, 10, 4, False),
-    (10_000, 10, 0, 200, False),
-    (10_000, 10, 0, 200, True),
+    (10_000_000, 30, 0, 3, False),
+    (50_000_000, 3, 0, 3, False),
+    (1_000_000, 3, 100, 3, False),
+    (100_000, 3, 10, 3, False),
+    (10_000, 10, 0, 100, False),
+    (10_000, 10, 0, 100, True),
     (10_000_000, 10, 0, 5, True),
 ]
 HEADINGS = "Parameters", "Agents", "Link", "Store", "A round", "Coordinator's peak", "Its spool"
@@ -48,6 +49,12 @@ class EchoAgent(LightAgent):
     def __init__(self, identity: Identity, online: set[str], folder: Path) -> None:
         super().__init__(identity, online)
         self._folder, self._name = folder, identity.subject.name
+
+    async def run(self, delay: float) -> None:
+        try:
+            await super().run(delay)
+        finally:
+            await self._connection.close()
 
     def _answer(self, message: pb.CoordinatorMessage) -> None:
         work = message.assignment
@@ -88,7 +95,7 @@ async def measure(fleet: LoopbackFleet, params: int, agents: int, rounds: int) -
             spool = max(spool, bytes_in(state / "spool"))
             await asyncio.sleep(0.1)
     for task in tasks:
-        task.cancel()
+        await stop(task)
     done = watching.result()[-1]
     if [len(each["agents"]) for each in done["rounds"]] != [agents] * rounds:
         raise BenchError(f"the job ended as {done['state']}: {done['reason']}")

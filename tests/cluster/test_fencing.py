@@ -121,7 +121,11 @@ def test_a_bucket_that_goes_black_is_given_up_on(connect, monkeypatch):
     monkeypatch.setattr("fedge_coordinator.store.bucket._REQUEST", timedelta(seconds=3.1))
     with Relay(S3_PORT) as link:
         blobs = connect("leader", endpoint=f"http://{link.address}")
+        # The relay is in this process, so a call that held the GIL, and would freeze a daemon, could not get through.
         blobs.check()
+        blobs.bucket.put("x/large", large := Blob.of(bytes(11 * 2**20)))
+        blobs.bucket.get("x/large", large.size, large.digest, blobs.folder / "large")
+        assert blobs.bucket.files() == {"x/large"}
         link.black_hole()
         link.is_down = True
         with pytest.raises(Outage, match="is failing: timed out"):

@@ -37,7 +37,12 @@ class Bucket:
             self._store = S3Store(
                 name,
                 prefix=prefix,
-                client_options={"timeout": _REQUEST, "allow_http": options.get("endpoint", "").startswith("http:")},
+                client_options={
+                    "timeout": _REQUEST,
+                    # By the time that one connection has timed out, the others that died with it are forgotten.
+                    "pool_idle_timeout": _REQUEST / 2,
+                    "allow_http": options.get("endpoint", "").startswith("http:"),
+                },
                 retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=3)},
                 **options,
             )
