@@ -177,6 +177,9 @@ def test_init_names_what_is_wrong_with_either_service_and_leaves_nothing(service
     }.items():
         assert words in (said := init(*urls)), said
         assert said.count("\n") == 2 and not (tmp_path / "state").exists()
+    (tmp_path / "no-roots").mkdir()
+    no_roots = {"SSL_CERT_FILE": "/dev/null", "SSL_CERT_DIR": str(tmp_path / "no-roots")}
+    assert "install the package ca-certificates" in init(database, blobs, env=no_roots)
     assert "percent-encode" in init(database + "?hunter2=%zz", blobs, status=2)
     plain = "postgresql://fedge@" + database.partition("@")[2], "s3://" + blobs.partition("@")[2].partition("?")[0]
     env = {"PGPASSWORD": PASSWORD, "AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET}

@@ -146,6 +146,8 @@ def _cause(message: str) -> str:
     """The client's errors run to pages, and a server's may quote a key's id."""
     if code := re.search(r"<Code>(\w+)</Code>", message):
         return f"it answered {code[1]}"
+    if "No CA certificates" in message:
+        return "this machine has no root certificates; install the package ca-certificates"
     for pattern in (r"\b[45]\d\d [A-Z][A-Za-z ]+", "Connection refused", "timed out", "dns error", "certificate: \\w+"):
         if found := re.search(pattern, message):
             return found[0]
