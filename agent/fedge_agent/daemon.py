@@ -77,7 +77,7 @@ class Agent:
     async def _do_chores(self) -> None:
         while True:
             self._apply_limits()
-            self._uplink.check_clock()
+            self._uplink.clock.check(self._uplink.connection is not None)
             self._lines_left = _MAX_LINES
             if held := [
                 pb.Heartbeat.Held(assignment=key, job=h.assignment.job, round=h.assignment.round, progress=h.progress)
@@ -145,7 +145,7 @@ class Agent:
             f"job {held.assignment.job}, round {held.assignment.round}: {held.assignment.kind} ({held.progress})"
             for held in self._desk.held.values()
         ]
-        notes = [self._uplink.problem, self._uplink.clock_fault, self._sat_out and f"sitting out: {self._sat_out}"]
+        notes = [self._uplink.problem, self._uplink.clock.fault, self._sat_out and f"sitting out: {self._sat_out}"]
         return "; ".join(filter(None, [*work, *self._models.doing(), *notes])) or "connected, and idle"
 
     def _status(self) -> dict[str, Any]:

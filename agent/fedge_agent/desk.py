@@ -8,19 +8,17 @@ import shutil
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from fedge.daemon.logs import about
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.link.identity import Identity
 from fedge.privacy import MASKING
-from fedge.tasks import task_version
 from fedge.text import duration
-from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge.worker.messages import Fault, Request, WorkFailed
-from fedge_agent import metrics
+from fedge_agent import metrics, vetting
 from fedge_agent.config import Config
 from fedge_agent.connection import Connection, TooLate
 from fedge_agent.courier import Courier, Held
@@ -146,8 +144,7 @@ class Desk:
         # A step of a secure sum needs no worker, and others are waiting for it, so it does not queue.
         finished = None if assignment.kind == MASKING else await self._work(held, folder)
         code = folder.code or await self._courier.fetch_code(held, folder)
-        if refusal := self._config().privacy.refusal(code.privacy):
-            _decline(refusal)
+        vetting.check_privacy(code, self._config())
         if finished and not code.privacy.is_on:
             return finished
         held.doing = "masking" if code.privacy.secure_aggregation else "clipping"
@@ -169,19 +166,19 @@ class Desk:
             held.doing = "starting"
             if folder.may_have_saved(assignment) and (finished := await in_thread(folder.load_saved, assignment)):
                 return finished
-            self._check_may_start(held, folder)
+            vetting.check_may_start(held, folder, self._config(), self._limits)
             if assignment.kind == "train":
                 folder.forget_results(before_round=assignment.round)
             folder.keep_only({*held.blobs, assignment.patch_base})
             code = folder.code or await self._courier.fetch_code(held, folder)
-            self._check_may_run(assignment, code)
+            vetting.check_may_run(assignment, code, self._config(), self._state_dir)
             # Started before the download, so that torch loads meanwhile.
             worker = self._workers.get(assignment.job, code, self._config())
-            if _can_patch(assignment, folder):
+            if folder.can_patch(assignment):
                 await self._courier.patch_model(held, folder, worker)
                 folder.keep_only(held.blobs)
             inputs = {name: await self._courier.fetch(held, blob, folder) for name, blob in assignment.inputs.items()}
-            self._check_may_run(assignment, code)
+            vetting.check_may_run(assignment, code, self._config(), self._state_dir)
             return await self._compute(held, folder, code, inputs)
 
     async def _compute(self, held: Held, folder: JobFolder, code: Code, inputs: dict[str, Path | bytes]) -> Finished:
@@ -204,29 +201,6 @@ class Desk:
             return folder.finish(assignment, result)
         return await in_thread(folder.finish, assignment, result)
 
-    def _check_may_start(self, held: Held, folder: JobFolder) -> None:
-        assignment = held.assignment
-        if assignment.protocol != PROTOCOL:
-            _decline(f"it speaks protocol {PROTOCOL}, and the coordinator {assignment.protocol}; upgrade the older")
-        patched = assignment.inputs["model"].digest if _can_patch(assignment, folder) else assignment.patch.digest
-        missing = (blob for digest, blob in held.blobs.items() if not (folder.has(digest) or blob.data))
-        planned = sum(blob.size for blob in missing if blob.digest != patched)
-        planned += assignment.max_result_bytes if assignment.kind == "train" else 0
-        if reason := self._limits.forbids or self._limits.refusal(self._config(), planned):
-            _decline(reason)
-
-    def _check_may_run(self, assignment: pb.Assignment, code: Code) -> None:
-        config = self._config()
-        if assignment.task_version != task_version(code.task):
-            versions = f"version {task_version(code.task)}, and the coordinator version {assignment.task_version}"
-            _decline(f"of the built-in task {code.task!r} it has {versions}; upgrade the older")
-        if refusal := config.refusal(code.task, code.digest, self._state_dir, "fedge-agent"):
-            _decline(refusal)
-        if refusal := config.privacy.refusal(code.privacy):
-            _decline(refusal)
-        if code.dataset not in config.datasets or not config.datasets[code.dataset].exists():
-            _decline(f"the path of its dataset {code.dataset!r} does not exist; run `fedge-agent doctor` there")
-
     def _failure(self, assignment: pb.Assignment, error: FedgeError | OSError) -> pb.Failure:
         failed = WorkFailed.of(error)
         metrics.WORK.labels(failed.fault).inc()
@@ -239,12 +213,3 @@ class Desk:
 def _blobs(assignment: pb.Assignment) -> dict[str, pb.Blob]:
     blobs = [assignment.bundle, *assignment.inputs.values(), *([assignment.patch] if assignment.patch_base else [])]
     return {blob.digest: blob for blob in blobs}
-
-
-def _can_patch(assignment: pb.Assignment, folder: JobFolder) -> bool:
-    # A base found on disk after a restart may be torn, which the digest of the outcome then shows.
-    return folder.may_have(assignment.patch_base) and not folder.has(assignment.inputs["model"].digest)
-
-
-def _decline(reason: str) -> NoReturn:
-    raise WorkFailed(Fault.UNFIT, reason)

@@ -65,8 +65,11 @@ class JobFolder:
     def has(self, digest: str) -> bool:
         return digest in self._whole
 
-    def may_have(self, digest: str) -> bool:
-        return self.has(digest) or (digest in self._on_disk and self._on_disk[digest].exists())
+    def can_patch(self, assignment: Assignment) -> bool:
+        """A base found on disk after a restart may be torn, which the digest of the outcome then shows."""
+        base = assignment.patch_base
+        may_have_base = self.has(base) or (base in self._on_disk and self._on_disk[base].exists())
+        return may_have_base and not self.has(assignment.inputs["model"].digest)
 
     def blob_path(self, digest: str) -> Path:
         if digest not in self._on_disk:

@@ -1,37 +1,34 @@
-"""Keeps the agent connected and its certificate fresh, and says why when it cannot."""
+"""Keeps the agent connected, and says why when it cannot."""
 
 import asyncio
 import logging
 import math
 import random
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from grpc import StatusCode
 
-from fedge import __version__, text
+from fedge import __version__
 from fedge.blob import Blob
 from fedge.link.channel import client_options, credentials
 from fedge.link.diagnose import diagnose_all, is_unreachable
 from fedge.link.finding import find_coordinator
-from fedge.link.identity import BACKDATE_SECONDS, Identity
+from fedge.link.identity import Identity
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_agent import metrics
-from fedge_agent.config import IDENTITY_FILE, Config
+from fedge_agent.clock import Clock
+from fedge_agent.config import Config
 from fedge_agent.connection import Connection, LinkLost
+from fedge_agent.renewal import REFUSED_SECONDS, REVOKED_SECONDS, UNREACHABLE_SECONDS, Renewal
 
 log = logging.getLogger(__name__)
 
-# The longest wait between tries. Dialling nothing costs one packet; a refused handshake costs kilobytes.
-_UNREACHABLE_SECONDS, _REFUSED_SECONDS, _REVOKED_SECONDS = 5.0, 15.0, 300.0
 _STEADY_SECONDS, _FIND_SECONDS = 5.0, 15.0
 
 
@@ -44,22 +41,20 @@ class Uplink:
         standing: Callable[[], pb.Standing],
         on_message: Callable[[Connection, pb.CoordinatorMessage], None],
     ) -> None:
-        self.identity = Identity.load(state_dir / IDENTITY_FILE)
         self.connection: Connection | None = None
-        self.problem, self.clock_fault = "connecting", ""
-        self._state_dir, self._config_file = state_dir, config_file
+        self.problem, self.clock = "connecting", Clock()
+        self._renewal = Renewal(state_dir, config_file, config, self.clock)
         self._config, self._standing, self._on_message = config, standing, on_message
         self._announced = pb.Standing()
-        self._must_renew, self._renewal_problem = False, ""
         self._redial = asyncio.Event()
-        # Of a cluster: how long its leader has promised to be silent at most, and its addresses with the one in use.
+        # Of a cluster: how long its leader has promised to be silent at most.
         self._promised, self._heard_at = math.inf, 0.0
-        self._told: tuple[list[str], str] = [], ""
         self._successor: str | None = None
-        # The coordinator's time, less this device's time since boot: a wrong clock here cannot upset renewal.
-        self._epoch = time.time() - _since_boot()
         metrics.CONNECTED.set_function(lambda: self.connection is not None)
-        metrics.EXPIRY.set_function(lambda: self.identity.subject.expires)
+
+    @property
+    def identity(self) -> Identity:
+        return self._renewal.identity
 
     def send(self, message: pb.AgentMessage) -> None:
         """For what is of no use later. It is dropped while the link is down or far behind."""
@@ -93,15 +88,12 @@ class Uplink:
             await self._hang_up()
 
     async def keep_certificate_fresh(self) -> None:
-        failures = 0
-        while True:
-            await self._save_addresses()
-            subject = self.identity.subject
-            if self._must_renew or self._epoch + _since_boot() > subject.renew_at:
-                failures = 0 if await self._renew() else failures + 1
-            longest = min(_REVOKED_SECONDS, (subject.expires - subject.issued) / 10)
-            pause = random.uniform(0.5, 1) * min(longest, 2 ** min(failures, 10))
-            await asyncio.sleep(min(pause, _UNREACHABLE_SECONDS) if is_unreachable(self._renewal_problem) else pause)
+        await self._renewal.keep_fresh(self._use_new_certificate)
+
+    def _use_new_certificate(self) -> None:
+        if not self.connection:
+            self.clock.set(self.identity.subject.issued)
+        self.redial()
 
     async def _serve(self, address: str) -> LinkLost | None:
         """None means to dial again at once. The connection is then kept until the new one has replaced it, so
@@ -134,7 +126,7 @@ class Uplink:
             return self._on_message(connection, message)
         self._promised = message.pulse.next_within_seconds or math.inf
         if message.pulse.addresses:
-            self._told = list(message.pulse.addresses), connection.address
+            self._renewal.told = list(message.pulse.addresses), connection.address
         return None
 
     async def _watch_for_successor(self, address: str) -> None:
@@ -175,14 +167,6 @@ class Uplink:
     def _addresses(self) -> list[str]:
         return self._config().coordinator or self.identity.addresses
 
-    async def _save_addresses(self) -> None:
-        """Never during a renewal, which writes the same file."""
-        if not self._config().coordinator and (told := self.identity.following(*self._told)) is not self.identity:
-            log.info("the coordinators are at %s", ", ".join(told.addresses))
-            self.identity = told
-            with suppress(OSError):
-                await asyncio.to_thread(told.save, self._state_dir / IDENTITY_FILE)
-
     async def _hang_up(self) -> None:
         connection, self.connection = self.connection, None
         if connection:
@@ -192,67 +176,35 @@ class Uplink:
         if self.problem:
             log.info("connected to %s as %s", connection.address, self.identity.subject.name)
         metrics.CONNECTIONS.inc()
-        self.problem, self._epoch = "", welcome.time - _since_boot()
+        self.problem = ""
+        self.clock.set(welcome.time)
         if connection.identity.certificate == self.identity.certificate:
-            self._must_renew = welcome.roots_digest != Blob.of(self.identity.roots.encode()).digest
-
-    def check_clock(self) -> None:
-        skew = time.time() - (self._epoch + _since_boot())
-        metrics.CLOCK_SKEW.set(skew)
-        direction = "ahead of" if skew > 0 else "behind"
-        fault = f"clock fault: this device is {text.duration(abs(skew))} {direction} the coordinator; synchronise it"
-        if abs(skew) < BACKDATE_SECONDS or not self.connection:
-            self.clock_fault = ""
-        elif not self.clock_fault:
-            self.clock_fault = fault
-            log.warning(fault)
+            self._renewal.is_urgent = welcome.roots_digest != Blob.of(self.identity.roots.encode()).digest
 
     async def _explain(self, address: str, lost: LinkLost, failures: int) -> float:
         """Note why the connection failed, and return the longest wait that suits that."""
-        problem, longest = f"lost the connection to {address}", _UNREACHABLE_SECONDS
+        problem, longest = f"lost the connection to {address}", UNREACHABLE_SECONDS
         if lost.code not in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
             problem = f"the coordinator closed the connection: {lost}"
-            longest = _REVOKED_SECONDS if lost.code == StatusCode.PERMISSION_DENIED else longest
+            longest = REVOKED_SECONDS if lost.code == StatusCode.PERMISSION_DENIED else longest
         elif failures:
             if found := await asyncio.to_thread(
                 diagnose_all, self._addresses(), self.identity.roots, self._config().proxy
             ):
-                problem, longest = found, longest if is_unreachable(found) else _REFUSED_SECONDS
+                problem, longest = found, longest if is_unreachable(found) else REFUSED_SECONDS
             elif self.problem.startswith(("lost", "the coordinator refuses")) and failures > 2:
                 # Nothing is wrong with the coordinator's side of TLS. A renewal mends ours, or tells why not.
-                self._must_renew = True
-                problem = f"the coordinator refuses this certificate: {self._renewal_problem or 'renewing it'}"
+                self._renewal.is_urgent = True
+                problem = f"the coordinator refuses this certificate: {self._renewal.problem or 'renewing it'}"
         if problem != self.problem:
             log.warning(problem)
         self.problem = problem
         return longest
 
-    async def _renew(self) -> bool:
-        # In a process of its own, which spares the daemon 9 MiB of libraries that it would use every few days.
-        command = [sys.executable, "-Pm", "fedge_agent", "renew", "--state-dir", self._state_dir]
-        run = partial(subprocess.run, capture_output=True, text=True)
-        done = await asyncio.to_thread(run, [*command, "--config", self._config_file])
-        if done.returncode:
-            if (problem := done.stderr.strip().removeprefix("error: ")) != self._renewal_problem:
-                log.warning("cannot renew the certificate: %s", problem)
-            self._renewal_problem = problem
-            return False
-        self.identity = Identity.load(self._state_dir / IDENTITY_FILE)
-        log.info("renewed the certificate, until %s", text.timestamp(self.identity.subject.expires))
-        self._must_renew, self._renewal_problem = False, ""
-        if not self.connection:
-            self._epoch = self.identity.subject.issued - _since_boot()
-        self.redial()
-        return True
 
-
-def back_off(failures: int, longest: float = _UNREACHABLE_SECONDS) -> float:
+def back_off(failures: int, longest: float = UNREACHABLE_SECONDS) -> float:
     """With jitter, so that a fleet that lost its coordinator together does not return together."""
     return random.uniform(0.2, 1) * min(longest, 0.5 * 2.0 ** min(failures, 10))
-
-
-def _since_boot() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 async def _first_of(event: asyncio.Event, *others: asyncio.Future[LinkLost], timeout: float | None = None) -> None:

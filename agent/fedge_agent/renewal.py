@@ -1,0 +1,70 @@
+"""Keeps the agent's identity up to date: its certificate, and the addresses of a cluster."""
+
+import asyncio
+import logging
+import random
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from fedge import text
+from fedge.link.diagnose import is_unreachable
+from fedge.link.identity import Identity
+from fedge_agent import metrics
+from fedge_agent.clock import Clock
+from fedge_agent.config import IDENTITY_FILE, Config
+
+log = logging.getLogger(__name__)
+
+# The longest wait between tries. Dialling nothing costs one packet; a refused handshake costs kilobytes.
+UNREACHABLE_SECONDS, REFUSED_SECONDS, REVOKED_SECONDS = 5.0, 15.0, 300.0
+
+
+class Renewal:
+    def __init__(self, state_dir: Path, config_file: Path, config: Callable[[], Config], clock: Clock) -> None:
+        self.identity = Identity.load(state_dir / IDENTITY_FILE)
+        # Whether to renew before it is due, and why the last try failed.
+        self.is_urgent, self.problem = False, ""
+        # The addresses that a cluster's leader has given, and the one in use.
+        self.told: tuple[list[str], str] = [], ""
+        self._state_dir, self._config_file, self._config, self._clock = state_dir, config_file, config, clock
+        metrics.EXPIRY.set_function(lambda: self.identity.subject.expires)
+
+    async def keep_fresh(self, on_renewal: Callable[[], None]) -> None:
+        failures = 0
+        while True:
+            await self._save_addresses()
+            subject = self.identity.subject
+            if self.is_urgent or self._clock.now() > subject.renew_at:
+                failures = 0 if await self._renew() else failures + 1
+                if not failures:
+                    on_renewal()
+            longest = min(REVOKED_SECONDS, (subject.expires - subject.issued) / 10)
+            pause = random.uniform(0.5, 1) * min(longest, 2 ** min(failures, 10))
+            await asyncio.sleep(min(pause, UNREACHABLE_SECONDS) if is_unreachable(self.problem) else pause)
+
+    async def _save_addresses(self) -> None:
+        """Never during a renewal, which writes the same file."""
+        if not self._config().coordinator and (told := self.identity.following(*self.told)) is not self.identity:
+            log.info("the coordinators are at %s", ", ".join(told.addresses))
+            self.identity = told
+            with suppress(OSError):
+                await asyncio.to_thread(told.save, self._state_dir / IDENTITY_FILE)
+
+    async def _renew(self) -> bool:
+        # In a process of its own, which spares the daemon 9 MiB of libraries that it would use every few days.
+        command = [sys.executable, "-Pm", "fedge_agent", "renew", "--state-dir", self._state_dir]
+        run = partial(subprocess.run, capture_output=True, text=True)
+        done = await asyncio.to_thread(run, [*command, "--config", self._config_file])
+        if done.returncode:
+            if (problem := done.stderr.strip().removeprefix("error: ")) != self.problem:
+                log.warning("cannot renew the certificate: %s", problem)
+            self.problem = problem
+            return False
+        self.identity = Identity.load(self._state_dir / IDENTITY_FILE)
+        log.info("renewed the certificate, until %s", text.timestamp(self.identity.subject.expires))
+        self.is_urgent, self.problem = False, ""
+        return True
