@@ -25,15 +25,16 @@ class Kept:
 
     def starting_point(self, assignment: Assignment) -> Path | None:
         """What was kept after the last round that counted. Training drops the rest, which can never count now."""
-        if not assignment.kept_round or not self._folder.exists():
+        if not self._folder.exists():
             return None
         rounds = sorted(int(path.name) for path in self._folder.iterdir())
         # After a restore the coordinator may name a round that is long gone here; the nearest then serves.
-        chosen = max((number for number in rounds if number <= assignment.kept_round), default=min(rounds, default=0))
+        nearest = max((number for number in rounds if number <= assignment.kept_round), default=min(rounds, default=0))
+        chosen = nearest if assignment.kept_round else 0
         for number in rounds:
             if number != chosen and assignment.kind == "train":
                 (self._folder / str(number)).unlink()
-        return self._folder / str(chosen) if rounds else None
+        return self._folder / str(chosen) if chosen else None
 
 
 def collect_kept(state_dir: Path, unfinished: Collection[str]) -> None:

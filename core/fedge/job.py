@@ -113,7 +113,7 @@ class Evaluate(Settings):
 
     def gain(self, value: float, over: float) -> float:
         """How much better `value` is; negative if it is worse."""
-        is_error = re.search("loss|err|mae|mse|perplexity|distance", self.metric or "")
+        is_error = re.search("loss|err|mae|mse|perplexity|distance", (self.metric or "").lower())
         return over - value if (self.goal == "min" if self.goal else is_error) else value - over
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fedge.errors import BadInput, FedgeError
-from fedge.job import parse_job
+from fedge.job import Evaluate, parse_job
 from support.in_process import Line, Run
 from support.regression import make_sites
 
@@ -37,6 +37,11 @@ def test_stopping(tmp_path, rules, evaluated, best, words):
     assert len(run.records) == evaluated[-1] and words in run.reason
     assert run.checkpoints[-1].memo.get("best", {}).get("round") == best
     assert len(run.play().records) == evaluated[-1], "a restart just after the last commit trains no more"
+
+
+@pytest.mark.parametrize(("metric", "gain"), [("rmse", 1), ("RMSE", 1), ("Val_Loss", 1), ("mAP", -1)])
+def test_an_error_is_known_by_its_name_in_any_case(metric, gain):
+    assert Evaluate(metric=metric).gain(2, over=3) == gain
 
 
 def test_stopping_on_what_the_task_does_not_report_fails(tmp_path):

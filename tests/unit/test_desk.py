@@ -15,7 +15,7 @@ from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_agent.config import Config
 from fedge_agent.desk import Desk
-from fedge_agent.kept import collect_kept
+from fedge_agent.kept import Kept, collect_kept
 from fedge_agent.limits import Limits
 
 
@@ -46,6 +46,17 @@ def test_a_version_that_it_cannot_honour_is_declined(tmp_path, field, words):
 def test_an_id_cannot_name_a_path(tmp_path):
     with pytest.raises(FedgeError, match="hexadecimal"):
         answer_to(tmp_path, job="../../elsewhere")
+
+
+def test_a_device_whose_updates_never_count_keeps_one_round_only(tmp_path):
+    kept = Kept(tmp_path, "j")
+    for number in (1, 2, 3):
+        assert kept.starting_point(pb.Assignment(kind="train", round=number, kept_round=0)) is None
+        (tmp_path / "written").write_text(f"after {number}")
+        kept.save(tmp_path / "written", number)
+    assert kept.starting_point(pb.Assignment(kind="evaluate", round=3, kept_round=0)) is None
+    assert [path.name for path in (tmp_path / "kept" / "j").iterdir()] == ["3"]
+    assert kept.starting_point(pb.Assignment(kind="train", round=4, kept_round=3)).read_text() == "after 3"
 
 
 def test_old_kept_state_is_collected_unless_private_or_still_in_use(tmp_path):
