@@ -60,8 +60,8 @@ def models(coordinator: Coordinator) -> list[View]:
     for stored in coordinator.jobs.all():
         if kept := coordinator.jobs.kept_rounds(stored.id):
             latest = coordinator.jobs.records(stored.id, kept[-1] - 1, kept[-1])[0]
-            summary = job_summary(coordinator, stored, None)
-            details = {"best": summary["best"], "kept_rounds": kept, "metrics": latest["metrics"]}
+            _, memo = coordinator.jobs.progress(stored.id) or (0, {})
+            details = {"best": memo.get("best"), "kept_rounds": kept, "metrics": latest["metrics"]}
             views.append({"name": stored.name, "job": stored.id, "round": kept[-1], **details})
     return views
 

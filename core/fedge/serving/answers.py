@@ -17,20 +17,27 @@ def answers(model: Model, samples: Samples, top: int) -> Iterator[dict[str, Any]
     if any(output.shape[:1] != (len(samples.places),) for output in outputs.values()):
         raise FedgeError("the model does not give a row for each sample; call it through fedge.Predictor")
     first = next(iter(outputs.values()))
-    shares = _probabilities(first, model.metadata.get("output", "")) if classes else first
+    rankings = _rankings(_probabilities(first, model.metadata.get("output", "")), classes, top) if classes else {}
+    values = _plain(first.reshape(-1)) if len(outputs) == first[0].size == 1 else None
     # A task of the user's own need not say what its output means.
     may_be_classes = len(outputs) == 1 and first.ndim == 2 and not classes and "output" not in model.metadata
     for row, place in enumerate(samples.places):
-        if classes and np.isfinite(shares[row]).all():
-            best = np.argsort(-shares[row], kind="stable")[:top]
-            scores = {classes[index]: float(shares[row, index]) for index in best}
+        if scores := rankings.get(row):
             label = next(iter(scores))
             yield {**place, "label": label, "score": scores[label], "scores": scores}
-        elif len(outputs) == first[row].size == 1:
-            yield {**place, "value": _plain(first[row].reshape(()))}
+        elif values:
+            yield {**place, "value": values[row]}
         else:
             raw = {name: _plain(output[row]) for name, output in outputs.items()}
             yield {**place, **({"largest": int(first[row].argmax())} if may_be_classes else {}), "outputs": raw}
+
+
+def _rankings(shares: NDArray[Any], classes: list[str], top: int) -> dict[int, dict[str, float]]:
+    """The likeliest classes of each row whose shares are all finite."""
+    best = np.argsort(-shares, kind="stable")[:, :top]
+    names, scores = np.array(classes, object)[best].tolist(), np.take_along_axis(shares, best, 1).tolist()
+    finite = np.flatnonzero(np.isfinite(shares).all(axis=1)).tolist()
+    return {row: dict(zip(names[row], scores[row], strict=True)) for row in finite}
 
 
 def _probabilities(output: NDArray[Any], description: str) -> NDArray[Any]:

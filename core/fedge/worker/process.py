@@ -228,4 +228,7 @@ def _environment(setup: Setup) -> dict[str, str]:
         "ORT_DISABLE_TELEMETRY": "1",
         # Idle OpenMP threads otherwise spin for so long that two workers on one machine starve each other.
         "GOMP_SPINCOUNT": "2000",
+        # The most that glibc would raise these to by itself. With less, each step's tensors are paged in anew.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
     }
