@@ -113,7 +113,10 @@ class Bench:
     def _fleet_round(self, folder: Path) -> np.ndarray:
         client, files = self.fleet.client, read_job(folder)
         job = client.submit(files.bundle, files.weights)["id"]
-        seconds = a_round(view["round"] for view in client.watch(job))
+        try:
+            seconds = a_round(view["round"] for view in client.watch(job))
+        except BenchError as error:
+            raise BenchError(f"{error}: {client.call('ShowJob', job=job)['reason']}") from None
         client.call("AbortJob", job=job)
         self._let_workers_end()
         return seconds
@@ -187,7 +190,7 @@ CASES = {
     **{name: _rounds(Bench.simulated, method=name) for name in METHODS if name != "trees"},
     **{name: _rounds(Bench.on_the_fleet, transfer={"compression": name}) for name in ("auto", "float16", "fedpaq")},
     "secure": _rounds(Bench.on_the_fleet, privacy={"secure_aggregation": True}),
-    "differential": _rounds(Bench.on_the_fleet, privacy={"noise": 0.01}),
+    "differential": _rounds(Bench.on_the_fleet, task="Huge", privacy={"noise": 0.01}),
     "tiny-tensors": _case(200, "tensors", Bench.on_the_fleet, task="Tiny"),
     "huge-tensor": _case(2_000_000, "values", Bench.on_the_fleet, task="Huge"),
     "wide-trees": _case(50, "columns", Bench.trees, write=inputs.wide),
