@@ -34,4 +34,9 @@ class JobLog:
         async with self._saving:
             # Popped one by one, because a round's thread may be adding a line.
             if lines := [self._unsaved.popleft() for _ in range(len(self._unsaved))]:
-                await in_thread(self._store.add_logs, lines)
+                try:
+                    await in_thread(self._store.add_logs, lines)
+                except Exception:
+                    # They may say why a job is paused. Should too many wait, the newest go.
+                    self._unsaved.extendleft(reversed(lines))
+                    raise

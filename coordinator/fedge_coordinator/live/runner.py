@@ -212,8 +212,9 @@ class JobRunner:
         each = exchange.ask.max_reply_bytes if exchange.ask.kind == "train" else 0
         if each <= INLINE_BYTES and not self._trouble:
             return
-        cohort = min(max(len(exchange.candidates()), self.job.agents.min), self.job.agents.per_round or math.inf)
-        needed = (cohort + 1) * each + _RESERVE_BYTES
+        able = max(len(exchange.candidates()), self.job.agents.min)
+        cohort = min(able, self.job.agents.per_round or able)
+        needed = (cohort + self.job.method.models_written(cohort)) * each + _RESERVE_BYTES
         if (free := shutil.disk_usage(self._with.spool).free + self._spool.used_bytes()) < needed:
             raise NoRoom(
                 f"the coordinator's disk is too full: a round of {cohort} updates needs {text.size(needed)}, and "

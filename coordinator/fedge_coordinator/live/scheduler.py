@@ -74,8 +74,11 @@ class Scheduler:
         """Redo any uncommitted round that already holds this agent's update. The others deliver theirs again."""
         async with self._one_order:
             for runner in [runner for runner in self.runners.values() if runner.holds_update_of(agent)]:
-                await self._halt(runner.stored.id)
-                self._follow(await in_thread(self._with.store.find, runner.stored.id))
+                await self._halt((stored := runner.stored).id)
+                try:
+                    stored = await in_thread(self._with.store.find, stored.id)
+                finally:
+                    self._follow(stored)
 
     async def wait(self, job_id: str, seconds: float) -> None:
         """For that long, or until the job's runner ends."""

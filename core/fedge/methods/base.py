@@ -94,6 +94,10 @@ class Method(Settings):
         """The coordinator's own datasets that it will name in a Compute. A job fails at once without them."""
         return []
 
+    def models_written(self, cohort: int) -> int:
+        """The disk space that a round of so many updates takes besides them, in models. It waits for as much."""
+        return 1
+
     def with_files(self, files: Mapping[str, bytes]) -> Self:
         return self
 

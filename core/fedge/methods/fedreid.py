@@ -28,6 +28,9 @@ class FedReID(FedAvg):
     def datasets(self) -> list[str]:
         return [self.distill] if self.distill else []
 
+    def models_written(self, cohort: int) -> int:
+        return 2 + cohort if self.distill else 1
+
     def run_round(self, this: Round) -> Script[Outcome]:
         updates = yield replace(this.training, check=lambda reply: this.training.check(self._weighable(reply)))
         outcome = self.apply(this, updates, self.reducer(this, updates))

@@ -69,6 +69,9 @@ class Gossip(FedAvg):
         if (self.matrix or self.names) and not self.files:
             raise ValueError("matrix and names come from a file; set topology = 'FILE.csv'")
 
+    def models_written(self, cohort: int) -> int:
+        return 1 + min(self.groups, cohort // self.k)
+
     def run_round(self, this: Round) -> Script[Outcome]:
         ledger = json.loads(this.state["ledger"].read()) if "ledger" in this.state else {}
         roster, contacts = ledger.get("roster", self.names), Counter(ledger.get("contacts", {}))

@@ -40,6 +40,9 @@ class Scaffold(FedAvg):
         if self.max_share < 1:
             raise ValueError("scaffold's controls need each agent's weight to be fixed; remove max_share")
 
+    def models_written(self, cohort: int) -> int:
+        return 2
+
     def run_round(self, this: Round) -> Script[Outcome]:
         inputs = {**this.training.inputs, **{name: b for name, b in this.state.items() if name == "control"}}
         updates = yield replace(this.training, inputs=inputs, check=lambda r: this.training.check(_has_lr_sum(r)))

@@ -23,6 +23,9 @@ class ServerOptimizer(FedAvg):
     def step(self, change: Array, moments: dict[str, Array]) -> Array:
         """Update `moments`, which start at zero, and return the step before `server_lr` scales it."""
 
+    def models_written(self, cohort: int) -> int:
+        return 1 + len(self.inherited)
+
     def apply(self, this: Round, updates: list[Reply], combined: Reducer) -> Outcome:
         vectors = {name: Vector(this.model.layout, this.state.get(name), this.new_file()) for name in self.inherited}
 

@@ -84,8 +84,6 @@ class Worker:
         stall_seconds: float = 600,
     ) -> Report:
         """Raises WorkFailed. Cancelling the call ends the worker."""
-        self._answer = self._loop.create_future()
-        self.progress, self._active_at = "", time.monotonic()
         paths = {name: source for name, source in inputs.items() if isinstance(source, Path)}
         small = {name: source for name, source in inputs.items() if isinstance(source, bytes)}
         names = {"small": {name: len(data) for name, data in small.items()}, "inputs": [*paths], "outputs": [*outputs]}
@@ -101,6 +99,9 @@ class Worker:
             for descriptor in descriptors:
                 os.close(descriptor)
 
+        # Only now, or a file that cannot be opened would leave the worker busy, and so never ended.
+        self._answer = self._loop.create_future()
+        self.progress, self._active_at = "", time.monotonic()
         self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch, stall_seconds)
         try:
             return await self._answer

@@ -1,0 +1,61 @@
+"""What a daemon holds in memory stays right when one read or write fails."""
+
+import asyncio
+import errno
+from types import SimpleNamespace
+
+import pytest
+
+from fedge.worker.messages import Request, Setup
+from fedge.worker.process import Worker
+from fedge_coordinator.live.job_log import JobLog
+from fedge_coordinator.live.runner import Facilities
+from fedge_coordinator.live.scheduler import Scheduler
+
+
+def failing(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_log_lines_that_could_not_be_saved_are_saved_later():
+    store, saved = SimpleNamespace(add_logs=failing), []
+
+    async def scenario():
+        log = JobLog(store)
+        log.add("j", "coordinator", "resumed")
+        log.add("j", "coordinator", "paused: the disk is full")
+        with pytest.raises(OSError, match="No space"):
+            await log.save()
+        log.add("j", "a", "later")
+        store.add_logs = saved.extend
+        await log.save()
+
+    asyncio.run(scenario())
+    assert [line["text"] for line in saved] == ["resumed", "paused: the disk is full", "later"]
+
+
+def test_a_job_that_is_halted_to_drop_an_update_runs_again_though_the_store_fails(tmp_path):
+    store = SimpleNamespace(all=lambda: [SimpleNamespace(id="j", state="running")], find=failing)
+
+    async def scenario():
+        scheduler = Scheduler(Facilities(store, SimpleNamespace(settled=asyncio.Event()), None, None, tmp_path))
+        await scheduler.start()
+        (first := scheduler.runners["j"]).holds_update_of = lambda agent: True
+        with pytest.raises(OSError, match="No space"):
+            await scheduler.drop_updates_of("a")
+        assert scheduler.runners["j"] is not first
+
+    asyncio.run(scenario())
+
+
+def test_a_worker_whose_output_cannot_be_opened_is_idle(tmp_path):
+    async def scenario():
+        worker = Worker(Setup(str(tmp_path), str(tmp_path / "scratch")), print)
+        try:
+            with pytest.raises(FileNotFoundError):
+                await worker.call(Request("probe"), {}, {"result": tmp_path / "absent" / "result"})
+            assert not worker.is_busy
+        finally:
+            worker.close()
+
+    asyncio.run(scenario())
