@@ -1,16 +1,23 @@
-"""What a daemon holds in memory stays right when one read or write fails."""
+"""A daemon stays right when one read or write fails, and does not fill its own disk."""
 
 import asyncio
 import errno
+import itertools
 from types import SimpleNamespace
 
 import pytest
 
+from fedge.blob import Blob
+from fedge.link.transfer import Arrival
+from fedge.methods.exchange import Ask
+from fedge.privacy import MASKING
 from fedge.worker.messages import Request, Setup
 from fedge.worker.process import Worker
+from fedge_coordinator.live.assignments import Assignments
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.runner import Facilities
 from fedge_coordinator.live.scheduler import Scheduler
+from fedge_coordinator.live.spool import Spool
 
 
 def failing(*_):
@@ -59,3 +66,15 @@ def test_a_worker_whose_output_cannot_be_opened_is_idle(tmp_path):
             worker.close()
 
     asyncio.run(scenario())
+
+
+def test_the_tries_of_a_secure_sum_take_the_room_of_one_even_across_restarts(tmp_path):
+    for attempt in "123":
+        context = SimpleNamespace(id="j", spool=Spool(tmp_path))
+        for step, agent in itertools.product(("masked", "unmask"), "ab"):
+            ask, blob = Ask(MASKING, 1, options={"sum": attempt, "step": step}), Blob.of(f"{attempt} {step}".encode())
+            path, spare = Assignments(context, ask, None, 0).upload_file(agent, blob.digest)
+            with Arrival(path, blob.digest, blob.size, spare) as arrival:
+                arrival.append(blob.read())
+                arrival.finish()
+    assert sorted(path.read_text() for path in tmp_path.iterdir()) == ["3 masked"] * 2 + ["3 unmask"] * 2

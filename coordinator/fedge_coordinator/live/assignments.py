@@ -3,10 +3,12 @@
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from fedge.blob import INLINE_BYTES, Blob
 from fedge.job import Job
 from fedge.methods.exchange import Ask, fingerprint
+from fedge.privacy import MASKING
 from fedge.tasks import task_version
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
@@ -71,6 +73,11 @@ class Assignments:
         """None unless it is part of this agent's assignment."""
         assigned = (self._context.bundle, *self._ask.of(agent).inputs_of(agent).values(), self._patch(agent))
         return next((blob for blob in assigned if blob and blob.digest == digest), None)
+
+    def upload_file(self, agent: str, digest: str) -> tuple[Path, Path | None]:
+        """A secure sum may be tried any number of times, so each try is written over the one before."""
+        name = self._ask.options["step"] if self._ask.kind == MASKING else self.id_of(agent)
+        return self._context.spool.upload(name, agent, digest)
 
     def note_done(self, agent: str) -> None:
         if model := self._ask.of(agent).inputs_of(agent).get("model"):

@@ -111,7 +111,7 @@ class FleetService(Service):
     async def _receive(self, result: pb.Result, caller: Subject, context: Context) -> Blob:
         digest, size = result.payload.digest, result.payload.size
         exchange = await self._still_awaiting(result.assignment, caller, context)
-        path, spare = exchange.context.spool.upload(result.assignment, caller.name, digest)
+        path, spare = exchange.assignments.upload_file(caller.name, digest)
         with await in_thread(Arrival, path, digest, size, spare) as arrival:
             await context.write(pb.Offset(offset=arrival.offset))
             while arrival.offset < size and (piece := await read(context)):
