@@ -7,6 +7,7 @@ from typing import Any
 import safetensors.numpy
 
 from fedge.blob import Blob
+from fedge.job import Job
 from fedge.serving.external import MODEL_NAME, unpack
 from fedge.serving.model import Port
 from fedge.serving.session import metadata_of, open_session
@@ -33,7 +34,7 @@ class Check:
         files, options = self._files, Options(speed=0, threads=len(os.sched_getaffinity(0)))
         with Stage(files, self._population, self._folder, note, sandboxed=landlock_version() > 0) as stage:
             stage.start_pool(options)
-            job = for_one_agent(files.job)
+            job = _with_faint_noise(for_one_agent(files.job))
             start, run = (Run(stage, job.model_copy(update={"rounds": n}), [_AGENT], options) for n in (0, 1))
             await start.play(on_step=_say_step)
             run.checkpoints["first"] = first = start.checkpoints["first"]
@@ -45,11 +46,13 @@ class Check:
             note("exporting to ONNX")
             (number, blobs), record = run.exported(), run.records[-1]
             exported = await self._export(stage, number, blobs)
+        # Differential privacy withholds both figures.
+        site = {"samples": None, "seconds": record["seconds"]} | record["sites"].get(_AGENT, {})
         return {
             "name": files.job.name,
             "hash": files.bundle.digest,
-            "samples": record["sites"][_AGENT]["samples"],
-            "seconds": record["sites"][_AGENT]["seconds"],
+            "samples": site["samples"],
+            "seconds": site["seconds"],
             "metrics": record["metrics"],
             "model_bytes": blobs["model"].size,
             "onnx": exported,
@@ -76,6 +79,14 @@ class Check:
 
     def _untrained_private(self) -> dict[str, Blob]:
         return {"kept": Blob.of(safetensors.numpy.save({}))} if self._files.job.private else {}
+
+
+def _with_faint_noise(job: Job) -> Job:
+    """Differential privacy's clipping and refusals stay. Its real noise would drown one agent."""
+    if not job.privacy.is_differential:
+        return job
+    note("adding next to no noise; `fedge simulate` shows what the job's own costs")
+    return job.model_copy(update={"privacy": job.privacy.model_copy(update={"epsilon": None, "noise": 0.01})})
 
 
 def describe_export(onnx: dict[str, Any]) -> str:

@@ -11,6 +11,8 @@ from fedge_admin.output import cell, note, table
 
 View = Mapping[str, Any]
 SHOWN_ROUNDS = 10
+# With fewer, the noise in each weight of the mean is over a twentieth of a whole update's clipped length.
+_AGENTS_PER_NOISE = 20
 # Left to --json and the report unless the job names one, so that a round fits on a line.
 _FINER_METRICS = {"precision", "recall", "ks"}
 
@@ -23,7 +25,7 @@ def describe(job: View, shown_rounds: int = SHOWN_ROUNDS) -> str:
     best = job["best"] and f"; the best is round {job['best']['round']} ({cell(job['best']['value'])})"
     lines = [headline(job), f"{job['round']} of {job['total_rounds']} rounds{best or ''}", f"hash {job['hash']}"]
     lines += _totals(job["summary"]) if job["rounds"] and "summary" in job and not is_secret(job) else []
-    lines += privacy_line(job)
+    lines += privacy_line(job) + _drowned(job)
     return "\n".join([*lines, *filter(None, [_rounds(job, shown_rounds), *_method(job)])])
 
 
@@ -47,6 +49,15 @@ def privacy_line(job: View) -> list[str]:
 def follow(views: Iterable[View]) -> View:
     """Show each state on stderr, redrawn in place on a terminal, and return the last."""
     return _redraw(views) if sys.stderr.isatty() else _append(views)
+
+
+def _drowned(job: View) -> list[str]:
+    """A fleet reports no metrics under differential privacy, so nothing else would say that it learnt nothing."""
+    terms = job["rounds"][-1].get("privacy", {}) if job["rounds"] else {}
+    if not terms or terms["cohort"] >= _AGENTS_PER_NOISE * terms["noise"]:
+        return []
+    agents = text.count(terms["cohort"], "agent")
+    return [f"That much noise may drown what {agents} can teach: add agents, raise epsilon, or run fewer rounds."]
 
 
 def _totals(summary: View) -> list[str]:
@@ -96,7 +107,7 @@ def _rejections(record: View) -> list[str]:
 
 def _append(views: Iterable[View]) -> View:
     shown, last_wait = 0, ""
-    for job in views:
+    for index, job in enumerate(views):
         for record in job["rounds"][shown:]:
             agents = "a secret sample" if is_secret(job) else text.count(len(record["agents"]), "agent")
             metrics = cell(_shown(job, record))
@@ -105,7 +116,9 @@ def _append(views: Iterable[View]) -> View:
             for line in _rejections(record)[:SHOWN_ROUNDS]:
                 note(line)
         shown = len(job["rounds"])
-        if job["state"] in ("waiting", "paused") and job["reason"] != last_wait:
+        # The first round may be minutes away.
+        is_first_word = index == 0 and job["state"] == "running"
+        if is_first_word or (job["state"] in ("waiting", "paused") and job["reason"] != last_wait):
             note(headline(job))
             last_wait = job["reason"]
     return job

@@ -15,7 +15,7 @@ MAX_TOML_BYTES = 2**20
 # By how the parser's message starts. The line itself is never quoted, since some of these files hold secrets.
 _TOML_ADVICE = {
     "Invalid value|Expected newline": 'write values like "text" in straight quotes, 0.5, true or ["a", "b"]',
-    "Expected '='": "write each setting as key = value",
+    "Expected '='|Invalid statement": "write each setting as key = value",
     "Cannot (overwrite|declare)": "give each key and each [table] once",
     "Unescaped|Invalid hex": "put text that has a backslash in 'single quotes'",
 }
@@ -78,8 +78,14 @@ def parse_toml(data: bytes, source: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        advice = next((f"; {advice}" for sign, advice in _TOML_ADVICE.items() if re.match(sign, str(error))), "")
-        raise BadInput(f"{source} is not valid TOML: {error}{advice}") from None
+        raise BadInput(f"{source} is not valid TOML: {error}{_toml_advice(text, str(error))}") from None
+
+
+def _toml_advice(text: str, problem: str) -> str:
+    line = re.search(r"\(at line (\d+)", problem)
+    if line and "\u00a0" in text.split("\n")[int(line[1]) - 1]:
+        return "; that line has a no-break space, as text copied from a page may: type it again"
+    return next((f"; {advice}" for sign, advice in _TOML_ADVICE.items() if re.match(sign, problem)), "")
 
 
 def validate(schema: type[S], values: Mapping[str, Any], source: str) -> S:

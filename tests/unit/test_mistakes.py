@@ -9,6 +9,7 @@ import fedge
 from fedge.command import run_app
 from fedge.errors import BadInput
 from fedge.job import parse_job
+from fedge.methods.topology import read_csv
 from fedge_admin import cli as admin
 from fedge_admin.commands.local import datasets_for
 from fedge_admin.job_files import read_job
@@ -76,6 +77,7 @@ def test_a_wrong_command_line_gets_one_line(typed, line, advice):
         ("[train]\nepsilon = 4", "it belongs under [privacy]"),
         ("[train]\noptimizer = adam", "in straight quotes"),
         ("[train]\nlr: 0.1", "key = value"),
+        ("[train]\nlr =\u00a00.1", "no-break space"),
         ("[train]\n[train]", "each [table] once"),
         ('[model]\nweights = "models\\my.safetensors"', "single quotes"),
     ],
@@ -93,6 +95,11 @@ def test_a_job_can_be_made_around_a_script_and_nothing_is_overwritten(typed, tmp
     assert status == 0 and "digits=mine/sample-data" in said and not any((tmp_path / "mine/data").iterdir())
     assert read_job(tmp_path / "mine/train.py").job.name == "mine"
     assert typed("fedge new mine") == (2, "error: mine already has job.toml and task.py; give a new folder\n")
+
+
+def test_a_row_of_totals_under_a_topology_is_named():
+    with pytest.raises(BadInput, match=r"2 agents in its first line and 3 rows below; .* no totals"):
+        read_csv(b",a,b\na,0,1\nb,1,0\nTotal,1,1\n", "links.csv", 1)
 
 
 def test_a_path_alone_is_the_jobs_dataset(tmp_path):

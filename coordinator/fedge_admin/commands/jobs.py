@@ -31,6 +31,8 @@ def submit(
     files, client = read_job(folder), connect()
     if left := files.left_behind:
         note(f"{count(len(left), 'file')} not sent, as `include` in job.toml does not list them: {listing(left)}")
+    if files.job.privacy.secure_aggregation and files.job.privacy.min_cohort > files.job.agents.min:
+        note(f"A secure sum needs {files.job.privacy.min_cohort} agents, so rounds will wait for that many.")
     job = client.submit(files.bundle, files.weights)
     if wait:
         note(f"Submitted {job['name']} as {job['id']}. Ctrl-C stops the watching, not the job.")
@@ -53,9 +55,7 @@ def list_jobs(as_json: AsJson = False, _: ProfileOption = None) -> None:
 def show(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """What a job is waiting for, and its latest rounds. --json has every round, with each agent's figures."""
     emit(
-        connect().call("ShowJob", job=job, latest=None if as_json else job_view.SHOWN_ROUNDS),
-        as_json,
-        job_view.describe,
+        connect().call("ShowJob", job=job, latest=None if as_json else job_view.SHOWN_ROUNDS), as_json, _with_next_step
     )
 
 
@@ -134,7 +134,17 @@ def _order(call: str, as_json: bool, **fields: Any) -> None:
     emit(connect().call(call, **fields, latest=None if as_json else 0), as_json, job_view.headline)
 
 
+def _with_next_step(job: job_view.View) -> str:
+    lines, name = [job_view.describe(job)], job["id"]
+    if job["state"] == "completed":
+        lines.append(f"Next: fedge model export {name} -o model.onnx, or fedge model promote {name}")
+    elif job["state"] == "failed":
+        whole = "A device's own log has its error in full. " if "job fault" in job["reason"] else ""
+        lines.append(f"{whole}After mending a device: fedge job resume {name}. After editing the job, submit it again.")
+    return "\n".join(lines)
+
+
 def _watch_to_the_end(views: Iterable[job_view.View], as_json: bool) -> None:
     job = job_view.follow(views)
-    emit(job, as_json, job_view.describe)
+    emit(job, as_json, _with_next_step)
     raise typer.Exit(0 if job["state"] == "completed" else 1)

@@ -67,11 +67,12 @@ def check(folder: JobFolder, dataset: JobDatasets = None, as_json: AsJson = Fals
     clean_up_when_ended()
     with tempfile.TemporaryDirectory(prefix="fedge-check-", ignore_cleanup_errors=True) as scratch:
         result = asyncio.run(run(Path(scratch)))
+    trained_on = f"on {result['samples']} samples" if result["samples"] else "a round"
     emit(
         result,
         as_json,
         lambda r: (
-            f"ok  trained on {r['samples']} samples in {text.duration(r['seconds'])}: {cell(r['metrics'])}\n"
+            f"ok  trained {trained_on} in {text.duration(r['seconds'])}: {cell(r['metrics'])}\n"
             f"ok  the model is {text.size(r['model_bytes'])}, and its ONNX export matches it\n"
             f"{describe_export(r['onnx'])}hash {r['hash']}\nNext: fedge job submit {folder} --wait"
         ),

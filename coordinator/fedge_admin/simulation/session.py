@@ -67,8 +67,10 @@ async def _simulate(
 ) -> None:
     with tempfile.TemporaryDirectory(prefix="fedge-simulate-", ignore_cleanup_errors=True) as name:
         job, population = files.job, populate(data, options, Path(name, "data"))
+        agents = text.count(len(population.agents), "agent")
+        if job.privacy.secure_aggregation and len(population.agents) < job.privacy.min_cohort:
+            raise BadInput(f"a secure sum needs {job.privacy.min_cohort} agents, and this has {agents}; add some")
         if len(population.agents) < job.agents.min:
-            agents = text.count(len(population.agents), "agent")
             raise BadInput(
                 f"{agents} cannot reach the job's quorum of {job.agents.min}; add some, or lower [agents] min"
             )

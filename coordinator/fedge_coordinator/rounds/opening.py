@@ -15,6 +15,7 @@ from fedge.tensors.model import Model
 
 # The Compute that builds the first weights. The driver adds the submitted "weights" to its inputs.
 INITIALISE = "initialise"
+_MOST_INPUT_FORMS = 4
 
 
 def agree_on_schema() -> Script[tuple[Blob, list[str]]]:
@@ -25,9 +26,10 @@ def agree_on_schema() -> Script[tuple[Blob, list[str]]]:
     pooled = facts.pool({agent: description["facts"] for agent, description in descriptions.items()})
     if pooled is not None:
         # Reading the data may take the pooled facts, so the shape of an input is asked for only now.
-        descriptions = _descriptions((yield replace(ask, inputs={"schema": _schema(pooled, None)}, sampled=True)))
+        descriptions = _descriptions((yield replace(ask, inputs={"schema": _schema(pooled)}, sampled=True)))
     shapes = [description["input"] for description in descriptions.values() if description["input"]]
-    return _schema(pooled, max(shapes[:100], key=shapes.count, default=None)), roster
+    distinct = [shape for place, shape in enumerate(shapes[:100]) if shape not in shapes[:place]]
+    return _schema(pooled, *sorted(distinct, key=shapes.count, reverse=True)[:_MOST_INPUT_FORMS]), roster
 
 
 def first_weights(schema: Blob, new_file: Callable[[], Path]) -> Script[dict[str, Blob]]:
@@ -40,8 +42,11 @@ def first_weights(schema: Blob, new_file: Callable[[], Path]) -> Script[dict[str
     return {"model": built.result, **built.more}
 
 
-def _schema(pooled: Any, example: Any) -> Blob:
-    return Blob.of(json.dumps({"facts": pooled, "input": example}).encode())
+def _schema(pooled: Any, example: Any = None, *rarer: Any) -> Blob:
+    """The commonest input may be from a device with the wrong data, so an export can try the `rarer` ones too."""
+    return Blob.of(
+        json.dumps({"facts": pooled, "input": example, **({"rarer_inputs": rarer} if rarer else {})}).encode()
+    )
 
 
 def _descriptions(replies: Sequence[Reply]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from fedge.errors import BadInput
-from fedge.text import check_name
+from fedge.text import check_name, count
 
 MAX_NODES = 1000
 # A node's row: each peer's relative chance of being drawn.
@@ -76,6 +76,9 @@ def read_csv(data: bytes, source: str, peers: int) -> tuple[list[str], list[list
 
 
 def _named(header: list[str], rows: list[list[str]], source: str) -> tuple[list[str], list[list[str]]]:
+    if not header[0] and len(header) != len(rows) + 1:
+        found = f"{count(len(header) - 1, 'agent')} in its first line and {count(len(rows), 'row')} below"
+        raise BadInput(f"{source} has {found}; it needs one row for each agent, and no totals or notes")
     names = header[-len(rows) :]
     if len(header) > len(rows) + 1 or len(set(names)) != len(rows):
         found = f"it has {len(header)} cells above {len(rows)} rows: {','.join(header)[:80]!r}"

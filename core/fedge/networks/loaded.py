@@ -34,6 +34,7 @@ class LoadedTask:
         # Whose data the next request is about. The coordinator has none; a simulation changes it between requests.
         self.site = Site(setup.agent, Path(setup.dataset)) if setup.dataset else None
         self._schema_text = b""
+        self._rarer_inputs: list[Any] = []
         self._last_layout: tuple[list[TensorSpec], Layout] | None = None
 
     def _adopt_schema(self, text: bytes) -> None:
@@ -42,6 +43,7 @@ class LoadedTask:
             vars(self).pop("_model", None)
             self._task.schema = pooled
         self._task._reported_input, self._schema_text = schema["input"], text
+        self._rarer_inputs = schema.get("rarer_inputs", [])
 
     def _adopt_site(self) -> None:
         if not self.site:

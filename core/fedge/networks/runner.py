@@ -13,10 +13,11 @@ from torch.utils.data import DataLoader
 from fedge import compression, scores
 from fedge.errors import FedgeError
 from fedge.networks.loaded import LoadedTask, checked_metrics, choose_device, count_samples, snapshot
+from fedge.networks.trial_inputs import TrialInputs
 from fedge.seeds import derive_seed
 from fedge.task import Task
 from fedge.tasks import BUILT_IN
-from fedge.training.examples import describe_input
+from fedge.training.examples import describe_input, random_example
 from fedge.training.local import LocalRound
 from fedge.worker.messages import Fault, Files, Report, Request, WorkFailed
 
@@ -131,7 +132,8 @@ class TaskRunner(LoadedTask):
         unknown = {} if "kept" in inputs else self._weights().private
         metadata = self._task.export_metadata() | request.options["metadata"]
         try:
-            model, example = self._task.export_model(self._model.cpu()), self._task.example_input()
+            model = self._task.export_model(self._model.cpu())
+            example = self._example_for(model)
             free_lengths = self._job.task not in BUILT_IN
             reference, error = export_onnx(model, example, unknown, metadata, outputs["result"], free_lengths)
         except DoesNotRun:
@@ -143,6 +145,16 @@ class TaskRunner(LoadedTask):
         if "reference" in outputs:
             outputs["reference"].write(reference.encode())
         return Report(metrics={"largest_difference": error})
+
+    def _example_for(self, model: nn.Module) -> Any:
+        """Where devices reported different inputs, the commonest that the model takes."""
+        usual = self._task.example_input()
+        if not self._rarer_inputs or type(self._task).example_input is not Task.example_input:
+            return usual
+        for example in (usual, *map(random_example, self._rarer_inputs)):
+            if (trial := TrialInputs(model.eval(), example)).runs(trial.batch(2)):
+                return example
+        return usual
 
 
 def _probe(device: torch.device) -> str:

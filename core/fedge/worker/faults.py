@@ -1,5 +1,6 @@
 """Whose fault an exception is, said without its text, which may quote private data."""
 
+import re
 import socket
 import traceback
 from collections.abc import Iterator
@@ -12,7 +13,15 @@ _SANDBOX_HELP = (
     "the sandbox lets job code read only its job and its dataset, write only its scratch folder (tempfile), and "
     "use no network. Name pretrained weights under [model] weights, and other files in `include`"
 )
-_DEFAULT_LOOPS = str(Path(__file__).parents[1] / "training")
+_FEDGE = Path(__file__).parents[1]
+_DEFAULT_LOOPS = str(_FEDGE / "training")
+_PLUMBING = re.compile(rf"{re.escape(str(_FEDGE))}/|<frozen |.*-packages/(torch|numpy)/")
+# What torch says when a model meets data that it was not made for.
+_MISFIT = re.compile(
+    r"shapes cannot be multiplied|must match the size of|expected input.* channels|is invalid for input of size"
+    r"|must have the same dtype|Target -?\d+ is out of bounds|index out of range in self"
+)
+_MISFIT_HELP = "the model does not fit the data: do their shapes, dtypes and classes match?"
 
 
 def classify(error: BaseException, setup: Setup) -> WorkFailed:
@@ -29,9 +38,31 @@ def classify(error: BaseException, setup: Setup) -> WorkFailed:
     reason = f"job fault: {kind}{where}"
     if setup.sandboxed and any(isinstance(cause, PermissionError | socket.gaierror) for cause in causes):
         reason += f" ({_SANDBOX_HELP})"
-    elif isinstance(error, FileNotFoundError) and not Path(str(error.filename)).is_absolute():
-        reason += " (besides job.toml and Python files, only what `include` lists travels with a job)"
+    elif isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        reason += _about_a_missing_file(error, setup)
+    elif _MISFIT.search(private) and where.startswith(" at "):
+        reason += f" ({_MISFIT_HELP})"
     return WorkFailed(Fault.JOB, reason, private)
+
+
+def users_traceback(error: BaseException, setup: Setup) -> str:
+    """The frames that the job's author can act on. All of them only if the fault may be fedge's own."""
+    whole = traceback.TracebackException.from_exception(error)
+    if not any(frame.filename.startswith((setup.job_folder, _DEFAULT_LOOPS)) for frame in whole.stack):
+        return "".join(whole.format())
+    part: traceback.TracebackException | None = whole
+    while part:
+        part.stack[:] = [frame for frame in part.stack if not _PLUMBING.match(frame.filename)]
+        part = part.__cause__ or part.__context__
+    return "".join(whole.format()).replace(f"{setup.job_folder}/", "") if whole.stack else ""
+
+
+def _about_a_missing_file(error: OSError, setup: Setup) -> str:
+    # NumPy gives the path only in its message.
+    path = Path(str(error.filename or error))
+    if not path.is_absolute() or path.is_relative_to(setup.job_folder):
+        return " (besides job.toml and Python files, only what `include` lists travels with a job)"
+    return " (is the dataset's path right, and does it hold the files that the task reads?)"
 
 
 def _location(error: BaseException, setup: Setup) -> str:

@@ -9,12 +9,11 @@ import socket
 import sys
 import tempfile
 import time
-import traceback
 from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 from fedge.worker import sandbox
-from fedge.worker.faults import classify
+from fedge.worker.faults import classify, users_traceback
 from fedge.worker.messages import MAX_FILES, MAX_MESSAGE_BYTES, Request, Setup
 
 _PROGRESS_SECONDS = 0.5
@@ -82,7 +81,7 @@ def main() -> None:
             failure = classify(error, setup)
             # A thousand simulated agents may meet the same bug.
             if failure.private and str(failure) != last_failure:
-                traceback.print_exc()
+                print(users_traceback(error, setup), end="", file=sys.stderr)
             last_failure = str(failure)
             daemon.send(fault=failure.fault, reason=str(failure)[:2000], private=failure.private[:2000])
         else:
