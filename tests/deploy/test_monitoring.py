@@ -48,6 +48,9 @@ class Prometheus:
         return [rule for group in self.get("rules")["groups"] for rule in group["rules"]]
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
@@ -137,7 +140,7 @@ def test_every_alert_reads_real_series_and_is_quiet(prometheus):
 def test_the_docs_list_every_metric(prometheus):
     page = (CHECKOUT / "docs/monitoring.md").read_text()
     served = {name.removesuffix("_total") for name in prometheus.get("metadata") if name.startswith("fedge_")}
-    assert set(re.findall(r"^\| `(fedge_\w+?)(?:_total)?`", page, re.MULTILINE)) == served
+    assert set(re.findall(r"(?:^\||`,) `(fedge_\w+?)(?:_total)?(?=`)", page, re.MULTILINE)) == served
 
 
 def test_both_ports_answer_the_health_check(fleet):

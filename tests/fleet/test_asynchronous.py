@@ -17,6 +17,7 @@ def expected_weight(rounds, steps):
     )
 
 
+@pytest.mark.slow
 def test_the_fast_progress_and_the_slow_count_by_their_staleness_across_a_kill(fleet):
     steps = {"a": 1, "b": 2, "c": 3, "d": 4, "slow": 50}
     fleet.add_agents(*steps)
@@ -38,6 +39,7 @@ def test_the_fast_progress_and_the_slow_count_by_their_staleness_across_a_kill(f
     np.testing.assert_allclose(fleet.weights(job)["weight"], expected_weight(rounds, steps), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_transfers_on_a_slow_link_span_many_rounds(fleet):
     with Relay(fleet.port) as relay:
         fleet.add_agents("fast")

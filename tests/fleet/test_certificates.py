@@ -17,7 +17,8 @@ def identity_of(fleet, name):
     return Identity.load(fleet.folder / name / "identity.toml")
 
 
-@pytest.mark.parametrize("lifetime", [8, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lifetime", [8, 60])
+@pytest.mark.slow
 def test_a_job_of_several_lifetimes_needs_no_restart_and_loses_no_work(tmp_path, lifetime):
     with Fleet(tmp_path, certificate_lifetime=lifetime) as fleet:
         fleet.start("coordinator")
@@ -31,6 +32,7 @@ def test_a_job_of_several_lifetimes_needs_no_restart_and_loses_no_work(tmp_path,
         assert identity_of(fleet, "a").subject.generation >= 2 and identity_of(fleet, "a").key != first.key
 
 
+@pytest.mark.slow
 def test_a_device_that_slept_past_expiry_returns_within_the_window_unless_revoked(tmp_path):
     with Fleet(tmp_path, certificate_lifetime=5) as fleet:
         fleet.start("coordinator")
@@ -47,6 +49,7 @@ def test_a_device_that_slept_past_expiry_returns_within_the_window_unless_revoke
         eventually(lambda: "expired over 1 s ago" in fleet.log("too-late"))
 
 
+@pytest.mark.slow
 def test_the_root_rotates_while_a_device_is_away(fleet):
     fleet.add_agents("present")
     fleet.enrol("away", {})

@@ -33,6 +33,7 @@ def test_the_demo_leaves_a_good_model_and_nothing_else(tmp_path):
     assert not any(text in (tmp_path / "model.onnx").read_bytes() for text in (b"/tmp", b".py", b"site-packages"))
 
 
+@pytest.mark.slow
 def test_the_demo_cleans_up_on_ctrl_c(tmp_path):
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     # A shell that starts the tests in the background has them ignore SIGINT, and the demo would inherit that.

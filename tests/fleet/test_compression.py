@@ -29,6 +29,7 @@ class Job(Adder):
 MODEL_BYTES = 1_600_000
 
 
+@pytest.mark.slow
 def test_every_side_holds_the_same_bits_through_missed_rounds_and_restarts(fleet, tmp_path):
     fleet.add_agents("a", "b", "c")
     settings = {"rounds": 16, "agents": {"per_round": 2}, "transfer": {"compression": "auto"}, "evaluate": {"every": 0}}
@@ -67,6 +68,7 @@ def test_every_side_holds_the_same_bits_through_missed_rounds_and_restarts(fleet
     ],
     ids=lambda value: value["compression"] if isinstance(value, dict) else None,
 )
+@pytest.mark.slow
 def test_each_codec_with_methods_that_see_single_updates(trio, transfer, method, most_up):
     job = trio.finish(trio.submit(WANDERER, transfer=transfer, method={"name": method}))
     first, last = trio.weights(job["id"], 0), trio.weights(job["id"])

@@ -47,6 +47,7 @@ def test_a_killed_coordinator_goes_on_and_no_work_is_done_twice(fleet):
     assert [times_trained(fleet, name, 2) for name in "ab"] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_killed_agent_takes_its_worker_along_and_returns_to_its_round(fleet):
     fleet.add_agents("a", "b")
     job = held_in_round(fleet, 2, params=LARGE)
@@ -63,6 +64,7 @@ def test_a_killed_agent_takes_its_worker_along_and_returns_to_its_round(fleet):
     eventually(lambda: not list((fleet.folder / "b" / "work").iterdir()))
 
 
+@pytest.mark.slow
 def test_long_work_is_delivered_after_both_sides_restart(fleet):
     fleet.add_agents("a", "b")
     fleet.site("a", sleep=5)
@@ -74,6 +76,7 @@ def test_long_work_is_delivered_after_both_sides_restart(fleet):
     assert fleet.finish(job)["rounds"][0]["agents"] == ["a", "b"] and times_trained(fleet, "a", 1) == 1
 
 
+@pytest.mark.slow
 def test_a_paused_job_survives_a_restart_and_resumes(fleet):
     fleet.add_agents("a", "b")
     job = held_in_round(fleet, 2)
@@ -97,6 +100,7 @@ def test_a_killed_worker_costs_its_round_only(fleet):
     assert second["agents"] == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_is_named_and_then_ended(fleet):
     fleet.add_agents("a", "b")
     job = held_in_round(fleet, 1, rounds=1, agents={"min": 1, "stall": 3})
@@ -148,6 +152,7 @@ def test_a_kill_at_each_step_of_saving_a_round(fleet):
     assert kept == {"0-model", "9-model"}
 
 
+@pytest.mark.slow
 def test_a_backup_made_in_mid_job_restores_with_later_revocations(fleet, tmp_path):
     fleet.add_agents("a", "b")
     fleet.enrol("stolen", {})

@@ -24,6 +24,7 @@ def relay(fleet):
 
 
 @pytest.mark.parametrize("rebooted", [None, "a", "coordinator"])
+@pytest.mark.slow
 def test_transfers_cut_at_ninety_percent_resume(fleet, relay, rebooted):
     def go_down():
         relay.is_down = True
@@ -92,6 +93,7 @@ def test_a_saturated_slow_link_is_neither_dropped_nor_taken_for_silence(fleet, r
 
 
 @pytest.mark.skipif(not (shutil.which("tinyproxy") and shutil.which("haproxy")), reason="needs tinyproxy and haproxy")
+@pytest.mark.slow
 def test_joining_and_working_through_an_http_proxy_and_a_load_balancer(fleet, tmp_path):
     proxy, balancer = free_port_pair(), free_port_pair()
     (tmp_path / "proxy.conf").write_text(f"Port {proxy}\nListen 127.0.0.1\nBasicAuth pi secret\nLogLevel Connect\n")

@@ -61,6 +61,7 @@ def test_dtypes_shapes_and_ties_are_kept(trio, tmp_path):
     assert 80_000 < job["rounds"][1]["bytes_up"] / 3 < 81_000
 
 
+@pytest.mark.slow
 def test_integer_inputs_export_with_a_free_batch_axis(trio, tmp_path):
     job = trio.finish(trio.submit(TOKENS))["id"]
     assert trio.json("model", "export", job, "-o", tmp_path / "model.onnx")["largest_difference"] < 1e-5

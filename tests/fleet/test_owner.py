@@ -56,6 +56,7 @@ def test_job_code_reaches_only_its_own_things(fleet, tmp_path):
 
 
 @needs_sandbox
+@pytest.mark.slow
 def test_a_refusal_by_the_sandbox_says_what_to_do(fleet):
     fleet.add_agents("a")
     code = f"""
@@ -68,6 +69,7 @@ def test_a_refusal_by_the_sandbox_says_what_to_do(fleet):
     assert "[model] weights" in fleet.finish(fleet.submit(code, **ALONE), "failed")["reason"]
 
 
+@pytest.mark.slow
 def test_code_runs_only_as_the_owner_allows(fleet):
     fleet.add_agents("a", code="builtin")
     job = fleet.submit(**ALONE)
@@ -87,6 +89,7 @@ def test_a_missing_package_or_dataset_is_declined_by_name(fleet):
     assert fleet.until_reason(job, "b: declined: the path of its dataset 'data' does not exist")["state"] == "waiting"
 
 
+@pytest.mark.slow
 def test_work_stops_outside_the_hours_and_a_bad_reload_changes_nothing(fleet):
     fleet.add_agents("a")
     (fleet.data("a") / "gate").touch()
@@ -104,6 +107,7 @@ def test_work_stops_outside_the_hours_and_a_bad_reload_changes_nothing(fleet):
     fleet.finish(job)
 
 
+@pytest.mark.slow
 def test_the_daily_byte_budget_holds_across_a_restart(fleet):
     fleet.add_agents("a", daily_bytes="7MB")
     job = fleet.submit(params={"size": 300_000}, agents={"min": 1}, rounds=3)
@@ -116,6 +120,7 @@ def test_the_daily_byte_budget_holds_across_a_restart(fleet):
     fleet.finish(job)
 
 
+@pytest.mark.slow
 def test_threads_and_memory_are_limited_and_an_idle_worker_is_ended(fleet):
     fleet.add_agents("a", threads=1, memory="700MiB", worker_idle=1)
     code = """

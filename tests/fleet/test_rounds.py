@@ -61,6 +61,7 @@ def test_a_shape_that_would_broadcast_is_rejected_by_name(trio):
     assert job["rounds"][0]["rejected"][0] == {"agent": "b", "reason": "weight has shape (1,), not (1, 4)"}
 
 
+@pytest.mark.slow
 def test_sampling_and_weights_follow_the_seed(trio):
     code = """
     class Job(fedge.Task):
@@ -107,6 +108,7 @@ def test_facts_are_pooled_before_the_model_is_built(trio):
     assert trio.weights(trio.finish(trio.submit(code, rounds=1))["id"])["bias"].shape == (3,)
 
 
+@pytest.mark.slow
 def test_a_data_loader_with_two_workers_runs_fifty_rounds(trio):
     code = """
     class Job(fedge.Task):

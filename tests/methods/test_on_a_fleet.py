@@ -45,10 +45,11 @@ def last_blobs(fleet, job, number):
     ("method", "state"),
     [
         ("fedadam", {"state.first_moment", "state.second_moment"}),
-        pytest.param("scaffold", {"state.control"}, marks=pytest.mark.slow),
-        pytest.param("gossip", {"state.node.a", "state.node.b", "state.node.c"}, marks=pytest.mark.slow),
+        ("scaffold", {"state.control"}),
+        ("gossip", {"state.node.a", "state.node.b", "state.node.c"}),
     ],
 )
+@pytest.mark.slow
 def test_kills_in_round_five_change_no_bit(trio, method, state):
     """Field fault 26, with a private head and a kept optimiser on an agent that is killed too."""
     train = {"lr": 0.1, "keep_optimizer": True, "momentum": 0 if method == "scaffold" else 0.5}
@@ -78,6 +79,7 @@ def test_a_simulation_ends_with_the_fleet_s_weights(trio, tmp_path, method):
     assert_same_weights(weights_of(simulated), trio.weights(real["id"]))
 
 
+@pytest.mark.slow
 def test_a_job_stops_early_gets_more_rounds_and_warm_starts_another(trio, tmp_path):
     # The mean step is (1 + 2 * 4 + 3 * 9) / 6 = 6, so the velocity is 6, 9, 10.5, 11.25 and 11.625.
     settings = {"method": {"name": "fedavgm", "momentum": 0.5}, "params": {"size": 20_000}}
@@ -114,6 +116,7 @@ def test_a_topology_file_travels_and_names_who_is_invited(trio, tmp_path):
     assert np.all(trio.weights(job["id"])["weight"] == 2 * (1 + 3 * 9) / 4)
 
 
+@pytest.mark.slow
 def test_the_gossip_demo_ends_near_least_squares(tmp_path):
     done = json.loads(run("fedge", "demo", "gossip", "--out", tmp_path, "--json").stdout)
     # Ordinary least squares explains 51.77% of the variance of this data.

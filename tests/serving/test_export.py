@@ -77,6 +77,7 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.slow
 def test_a_transformer_takes_named_tokens_and_a_mask_of_any_length():
     model, tokens = Encoder(), torch.ones(12, dtype=torch.long)
     session = export(model, {"mask": tokens, "ids": tokens})

@@ -24,6 +24,7 @@ def sites(folder, **settings):
     return folder / "data"
 
 
+@pytest.mark.slow
 def test_it_ends_on_the_same_weights_as_a_real_fleet(fleet, tmp_path):
     fleet.add_agents("a", "b", "c", threads=1)
     settings = {"rounds": 6, "seed": 5, "agents": {"per_round": 2}, "model": {"private": ["4.bias"]}}
@@ -39,6 +40,7 @@ def test_it_ends_on_the_same_weights_as_a_real_fleet(fleet, tmp_path):
         ]
 
 
+@pytest.mark.slow
 def test_the_command_exports_the_best_round_and_compares_whatever_the_pool(tmp_path):
     settings = {"train": {"lr": 0.2, "batch_size": 8}, "params": {"items": 600}, "evaluate": {"metric": "accuracy"}}
     job = write_job(tmp_path / "job", LEARNER, rounds=8, **settings)

@@ -38,6 +38,7 @@ def pku_sites(folder):
     return folder / "data"
 
 
+@pytest.mark.slow
 def test_no_classifier_or_name_is_on_the_wire_and_the_coordinator_distils(tmp_path):
     for name, people in (("a", 6), ("b", 10), ("public", 4)):
         write_sample(tmp_path / "data" / name, people, seed=people)

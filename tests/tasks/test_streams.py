@@ -56,6 +56,7 @@ def provide():
         yield start
 
 
+@pytest.mark.slow
 def test_the_template_learns_its_sample_and_its_export_takes_raw_windows(tmp_path):
     write_sample(tmp_path / "data")
     result = simulate(TEMPLATES / "streams", tmp_path / "data", agents=2, workers=1, out=tmp_path / "out", quiet=True)
@@ -68,6 +69,7 @@ def test_the_template_learns_its_sample_and_its_export_takes_raw_windows(tmp_pat
 
 
 @pytest.mark.skipif(not confines_sockets(), reason="this kernel's Landlock does not control Unix sockets")
+@pytest.mark.slow
 def test_a_worker_reaches_only_its_datasets_sockets_even_after_they_restart(fleet, tmp_path, provide):
     (tmp_path / "own/a/b").mkdir(parents=True)
     np.save(tmp_path / "own/a/b/gyro.npy", [1, 2])

@@ -58,6 +58,7 @@ def test_a_job_from_its_first_tree_to_its_exports(fleet, tmp_path):
     np.testing.assert_allclose(in_onnx(tmp_path / "model.onnx", inputs), predicted, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_site_that_dies_or_freezes_costs_one_tree_at_most(fleet):
     """Field fault 29. A regression's covers count rows, so each tree shows whose it was grown from."""
     with_sites(fleet, *make_rows("reg:squarederror"))
