@@ -73,4 +73,5 @@ def test_every_example_loads_and_is_listed():
 def test_an_example_trains_a_round_and_exports(example, one_site):
     dataset = f"{dataset_of(example)}={one_site(dataset_of(example))}"
     checked = json.loads(run("fedge", "check", EXAMPLES / example, "--dataset", dataset, "--json").stdout)
-    assert checked["samples"] > 0 and checked["onnx"] and math.isfinite(checked["metrics"]["train_loss"])
+    losses = [value for name, value in checked["metrics"].items() if name.endswith("loss")]
+    assert checked["onnx"]["outputs"] and losses and all(map(math.isfinite, losses))

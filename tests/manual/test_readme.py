@@ -71,9 +71,12 @@ def test_a_fleet(tmp_path):
         "--uses 2": "--uses 2 >token",
         "TOKEN": '"$(cat token)" --name "$device"',
     }
-    before, on_a_device, after = replaced(*blocks(text, "sh"), local | data).split("\n\n")
-    devices = f"for device in pi-1 pi-2; do (\nHOME=$PWD/$device; unset FEDGE_PROFILE\n{on_a_device}\n) done"
-    shell("\n".join([before, devices, after, "fedge job show my-job --json >job.json"]), tmp_path)
+    before, joining, after, predicting = replaced(*blocks(text, "sh"), local | data).split("\n\n")
+    on_each = "for device in pi-1 pi-2; do (\nHOME=$PWD/$device; unset FEDGE_PROFILE\n{}\n) done".format
+    shell(
+        "\n".join([before, on_each(joining), after, on_each(predicting), "fedge job show my-job --json >job.json"]),
+        tmp_path,
+    )
     job = json.loads((tmp_path / "job.json").read_text())
     assert job["rounds"][-1]["agents"] == ["pi-1", "pi-2"] and (tmp_path / "model.onnx").exists()
 
