@@ -129,11 +129,13 @@ class Bench:
         """In the simulator, where five agents start as fast as one."""
         job = self.job("Mlp", size, method={"name": method}, evaluate={"every": 0})
         command = self.command(f"fedge simulate {job} --dataset data={self.data} --agents 5 --workers 1")
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             try:
                 seconds = a_round(
                     int(found[1]) for line in process.stderr if (found := re.match(r"round (\d+)/", line))
                 )
+            except BenchError as error:
+                raise BenchError(f"{error}: {process.stdout.readline()}") from None
             finally:
                 process.terminate()
                 process.communicate()

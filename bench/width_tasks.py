@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedge
+from fedge.methods.fedreid import COSINE_DISTANCE
 
 INPUTS = 187
 
@@ -18,6 +19,10 @@ class Mlp(fedge.Task):
 
     def dataset(self, path, split):
         return TensorDataset(torch.randn(20, INPUTS), torch.arange(20) % 10)
+
+    def train(self, model, data):
+        # What fedreid weighs by.
+        return super().train(model, data) | {COSINE_DISTANCE: 0.1}
 
 
 class Tiny(fedge.Task):
