@@ -59,12 +59,15 @@ def main() -> None:
         sandbox.confine(readable, [setup.scratch], setup.hidden, gpu=setup.device != "cpu")
     if len(setup.scratch) > _LONGEST_TEMP_FOLDER:
         tempfile.tempdir = f"/proc/{os.getpid()}/fd/{os.open(setup.scratch, os.O_PATH)}"
+    # Imports leave almost no garbage, and looking for it takes a seventh of their time.
+    gc.disable()
     # Only now, because NumPy and torch start threads, which the sandbox would not bind.
     from fedge.worker.choice import choose_runner
 
     runner = choose_runner(setup, daemon.progress)
     # Spares full collections all that was imported.
     gc.freeze()
+    gc.enable()
     last_failure = ""
     while True:
         message, descriptors = daemon.receive()
