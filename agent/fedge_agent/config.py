@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import tomli_w
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic import AfterValidator, ByteSize, Field, model_validator
 
 from fedge import settings
 from fedge.link.address import split_address
 from fedge.privacy.settings import Demands
-from fedge.settings import AnyCase, Name, Seconds
+from fedge.settings import AnyCase, Name, OneOrMore, Seconds
 from fedge.text import suggest
 from fedge.worker.policy import CodePolicy
 
@@ -72,9 +72,6 @@ def _fits_a_socket(path: Path) -> Path:
     if len(bytes(path)) > 107:
         raise ValueError("a socket's path can have at most 107 bytes")
     return path
-
-
-OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class Config(CodePolicy):

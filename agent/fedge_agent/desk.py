@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import re
 import shutil
 import time
 from collections.abc import Awaitable, Callable
@@ -22,7 +21,7 @@ from fedge_agent import metrics, vetting
 from fedge_agent.config import Config
 from fedge_agent.connection import Connection, TooLate
 from fedge_agent.courier import Courier, Held
-from fedge_agent.job_folder import Code, Finished, JobFolder
+from fedge_agent.job_folder import SAFE_ID, Code, Finished, JobFolder
 from fedge_agent.kept import collect_kept
 from fedge_agent.limits import Limits
 from fedge_agent.workers import Workers
@@ -31,8 +30,6 @@ if TYPE_CHECKING:
     from fedge_agent.guarded import Guarded
 
 log = logging.getLogger(__name__)
-
-_HEXADECIMAL = re.compile("[0-9a-f]{8,64}")
 
 
 class Desk:
@@ -80,7 +77,7 @@ class Desk:
 
     def _accept(self, connection: Connection, assignment: pb.Assignment) -> None:
         names = [assignment.id, assignment.job, *(blobs := _blobs(assignment))]
-        if not all(map(_HEXADECIMAL.fullmatch, names)):
+        if not all(map(SAFE_ID.fullmatch, names)):
             raise FedgeError("an assignment's ids become file names here, so they must be hexadecimal")
         if not (held := self.held.get(assignment.id)):
             for other in [held for held in self.held.values() if held.assignment.job == assignment.job]:

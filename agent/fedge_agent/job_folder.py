@@ -5,6 +5,7 @@ work/JOB/results/   finished work of the latest round, until the next begins
 work/JOB/code/      the job's folder
 """
 
+import re
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
@@ -22,6 +23,8 @@ from fedge.settings import parse_toml, validate
 from fedge.v1.fleet_pb2 import Assignment, Result
 from fedge_agent.kept import Kept
 
+# The ids and digests that a coordinator sends become file names.
+SAFE_ID = re.compile("[0-9a-f]{8,64}")
 # Shorter work is cheaper to do again after a power cut than to sync, and syncing wears SD cards.
 WORTH_SYNCING_SECONDS = 5.0
 # A round of trees has many results. Older ones are read from disk or made again, should they be asked for again.

@@ -16,6 +16,7 @@ from fedge.blob import Blob
 from fedge.daemon.state import check_state_dir, lock_state_dir, prepare_state_dir
 from fedge.errors import BadInput, FedgeError
 from fedge.files import move_durably, replacing, sync
+from fedge.worker.policy import APPROVED_FOLDER
 from fedge_coordinator import config
 from fedge_coordinator.cluster import credentials
 from fedge_coordinator.cluster.credentials import Cluster
@@ -30,7 +31,7 @@ from fedge_coordinator.store.snapshot import snapshot
 from fedge_coordinator.trust import authority
 
 # In the order in which a restore puts them in place. Without the last, no coordinator starts.
-_PARTS = ("blobs", "approved", ADMIN_PROFILE, config.FILE_NAME, sqlite.FILE_NAME, authority.FILE_NAME)
+_PARTS = ("blobs", APPROVED_FOLDER, ADMIN_PROFILE, config.FILE_NAME, sqlite.FILE_NAME, authority.FILE_NAME)
 _SNAPSHOT_TRIES = 20
 # A copy of the shared store, from just before a restore replaced it.
 _FROM_CLUSTER = "from-cluster"

@@ -32,6 +32,7 @@ def _folded(value: object) -> object:
 Name = Annotated[str, AfterValidator(check_name)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0)]
 AnyCase = BeforeValidator(_folded)
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class _UnknownKey(ValueError):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from typing import Any
 
 from fedge.daemon.threads import in_thread
@@ -10,6 +9,7 @@ from fedge.errors import BadInput
 from fedge.text import check_name
 from fedge.v1 import rollout_pb2 as pb
 from fedge_agent.connection import Connection, LinkLost, TooLate
+from fedge_agent.job_folder import SAFE_ID
 from fedge_agent.models import report
 from fedge_agent.models.device import Device
 from fedge_agent.models.follower import Follower
@@ -86,7 +86,7 @@ def _is_sound(order: pb.Order) -> bool:
     releases = [release for release in (order.run, order.canary) if release.id]
     try:
         check_name(order.name)
-        if not all(re.fullmatch("[0-9a-f]{8,64}", key) for release in releases for key in (release.id, release.job)):
+        if not all(SAFE_ID.fullmatch(key) for release in releases for key in (release.id, release.job)):
             raise BadInput("its ids are not hexadecimal")
     except BadInput as error:
         log.warning("ignoring a model: %s", error)

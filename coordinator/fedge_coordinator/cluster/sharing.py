@@ -99,7 +99,7 @@ def _read(state_dir: Path) -> Facts:
     values = config.read_values(state_dir)
     settings.validate(config.Config, values, str(state_dir / config.FILE_NAME))
     facts = {_SETTING + key: value for key, value in values.items() if key not in OWN_KEYS}
-    facts |= {_APPROVED + path.name: True for path in state_dir.glob(f"approved/{'[0-9a-f]' * 64}")}
+    facts |= {_APPROVED + digest: True for digest in policy.approved(state_dir)}
     if (state_dir / authority.FILE_NAME).exists():
         facts[_AUTHORITY] = asdict(authority.Authority.load(state_dir))
     return facts
@@ -112,7 +112,7 @@ def _write(state_dir: Path, here: Facts, common: Facts) -> None:
     for digest in _under(_APPROVED, common).keys() - _under(_APPROVED, here).keys():
         policy.approve(state_dir, digest)
     for digest in _under(_APPROVED, here).keys() - _under(_APPROVED, common).keys():
-        (state_dir / "approved" / digest).unlink(missing_ok=True)
+        policy.withdraw_approval(state_dir, digest)
     if here.get(_AUTHORITY) != common[_AUTHORITY]:
         authority.Authority(**common[_AUTHORITY]).save(state_dir)
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from fedge.errors import BadInput, FedgeError
-from fedge.settings import Seconds, Settings
+from fedge.settings import OneOrMore, Seconds, Settings
 from fedge.text import listing
 
 # A live version is retired once this many newer ones reach all of its devices.
@@ -22,7 +22,7 @@ class Terms(Settings):
     """What the operator asked for, with the job's defaults filled in."""
 
     # For each label, the values that a device may have.
-    select: dict[str, Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]] = {}
+    select: dict[str, Annotated[list[str], OneOrMore]] = {}
     metric: str = Field("", max_length=64)
     lower_is_better: bool = False
     tolerance: float = Field(0.01, ge=0, allow_inf_nan=False)

@@ -1,6 +1,7 @@
 """Who is calling, whether they may, and how errors reach them."""
 
 import functools
+import json
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
@@ -14,6 +15,7 @@ from fedge.daemon.threads import in_thread
 from fedge.errors import BadInput, FedgeError
 from fedge.link.identity import Subject
 from fedge.link.keys import subject_of
+from fedge.v1.admin_pb2 import Document
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.store.database import NotLeading, storage_trouble
 from fedge_coordinator.store.members import AGENT, PEOPLE, Refused
@@ -84,6 +86,10 @@ async def report(error: Exception, context: Context) -> NoReturn:
         await context.abort(StatusCode.RESOURCE_EXHAUSTED, trouble)
     log.error("a call failed", exc_info=error)
     await context.abort(StatusCode.INTERNAL, f"a fault in the coordinator ({type(error).__name__}); see its log")
+
+
+def document(value: object) -> Document:
+    return Document(json=json.dumps(value))
 
 
 async def read(context: Context) -> Any:

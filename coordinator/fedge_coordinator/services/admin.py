@@ -1,7 +1,6 @@
 """What people call, through the `fedge` command."""
 
 import asyncio
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +17,7 @@ from fedge.v1 import admin_pb2 as pb
 from fedge.v1.fleet_pb2 import Chunk
 from fedge_coordinator.live.export import export_model, warm_start
 from fedge_coordinator.services import views
-from fedge_coordinator.services.access import Context, allow, read
+from fedge_coordinator.services.access import Context, allow, document, read
 from fedge_coordinator.services.registry import RegistryCalls
 from fedge_coordinator.store.jobs import StoredJob
 from fedge_coordinator.store.members import AGENT, PEOPLE
@@ -44,18 +43,18 @@ class AdminService(RegistryCalls):
                 raise BadInput("[model] weights and the files that were sent do not agree")
             # Shielded, so that a caller who hangs up cannot leave a stored job with no runner.
             stored = await asyncio.shield(self._coordinator.scheduler.submit(job, files, caller.name))
-        return _document(await self._view(stored))
+        return document(await self._view(stored))
 
     @allow("viewer")
     async def ListJobs(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
         coordinator = self._coordinator
         jobs = [(stored, self._live(stored)) for stored in await in_thread(coordinator.jobs.all)]
-        return _document(await in_thread(lambda: [views.job_summary(coordinator, *job) for job in jobs]))
+        return document(await in_thread(lambda: [views.job_summary(coordinator, *job) for job in jobs]))
 
     @allow("viewer")
     async def ShowJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
         stored = await in_thread(self._coordinator.jobs.find, request.job)
-        return _document(await self._view(stored, latest=_latest(request)))
+        return document(await self._view(stored, latest=_latest(request)))
 
     @allow("viewer")
     async def WatchJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> None:
@@ -66,13 +65,13 @@ class AdminService(RegistryCalls):
                 self._coordinator.registrar.check(caller)
             view = await self._view(await in_thread(self._coordinator.jobs.find, job_id), sent.get("round", 0))
             if view != sent:
-                await context.write(_document(view))
+                await context.write(document(view))
             job_id, sent = view["id"], {**view, "rounds": []}
 
     @allow("viewer")
     async def ReadLogs(self, request: pb.LogsRequest, context: Context, caller: Subject) -> pb.Document:
         await self._coordinator.job_log.save()
-        return _document(await in_thread(views.logs, self._coordinator, request.job, min(request.after, 2**62)))
+        return document(await in_thread(views.logs, self._coordinator, request.job, min(request.after, 2**62)))
 
     @allow("operator")
     async def PauseJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
@@ -93,7 +92,7 @@ class AdminService(RegistryCalls):
             about, pieces = await export_model(coordinator, request.job, request.format, request.round, Path(folder))
             detail = f"round {about['round']}, {request.format}"
             await in_thread(coordinator.members.note, caller.name, "model export", about["job"], detail)
-            await context.write(pb.ExportPiece(about=_document(about)))
+            await context.write(pb.ExportPiece(about=document(about)))
             for piece in pieces:
                 coordinator.registrar.check(caller)
                 for start in range(0, len(piece), CHUNK_BYTES):
@@ -101,18 +100,18 @@ class AdminService(RegistryCalls):
 
     @allow("viewer")
     async def ListAgents(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
-        return _document(await in_thread(views.agents, self._coordinator))
+        return document(await in_thread(views.agents, self._coordinator))
 
     @allow("admin")
     async def ListPeople(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
-        return _document(await in_thread(views.people, self._coordinator))
+        return document(await in_thread(views.people, self._coordinator))
 
     @allow("admin")
     async def RevokeMember(self, request: pb.RevokeMemberRequest, context: Context, caller: Subject) -> pb.Document:
         if request.name == caller.name and not request.is_agent:
             raise FedgeError("you cannot revoke yourself; another admin can")
         await asyncio.shield(self._revoke(request, caller))
-        return _document({"name": request.name, "state": "revoked"})
+        return document({"name": request.name, "state": "revoked"})
 
     @allow("admin")
     async def CreateToken(self, request: pb.CreateTokenRequest, context: Context, caller: Subject) -> pb.Document:
@@ -125,20 +124,20 @@ class AdminService(RegistryCalls):
         token_id, secret = await in_thread(registrar.store.create_token, role, uses, ttl, caller.name)
         token = encode_token(registrar.config.addresses, registrar.authority.root, secret)
         expires = text.timestamp(time.time() + ttl)
-        return _document({"token": token, "id": token_id, "role": role, "uses": uses, "expires": expires})
+        return document({"token": token, "id": token_id, "role": role, "uses": uses, "expires": expires})
 
     @allow("admin")
     async def ListTokens(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
-        return _document(await in_thread(views.tokens, self._coordinator))
+        return document(await in_thread(views.tokens, self._coordinator))
 
     @allow("admin")
     async def RevokeToken(self, request: pb.RevokeTokenRequest, context: Context, caller: Subject) -> pb.Document:
         await in_thread(self._coordinator.members.revoke_token, request.id, caller.name)
-        return _document({"id": request.id, "state": "revoked"})
+        return document({"id": request.id, "state": "revoked"})
 
     @allow("admin")
     async def ReadAudit(self, request: pb.AuditRequest, context: Context, caller: Subject) -> pb.Document:
-        return _document(await in_thread(views.audit, self._coordinator, request.limit))
+        return document(await in_thread(views.audit, self._coordinator, request.limit))
 
     async def _revoke(self, request: pb.RevokeMemberRequest, caller: Subject) -> None:
         coordinator = self._coordinator
@@ -149,7 +148,7 @@ class AdminService(RegistryCalls):
 
     async def _order(self, verb: str, request: _AboutJob, caller: Subject, rounds: int = 0) -> pb.Document:
         stored = await asyncio.shield(self._coordinator.scheduler.order(verb, request.job, caller.name, rounds))
-        return _document(await self._view(stored, latest=_latest(request)))
+        return document(await self._view(stored, latest=_latest(request)))
 
     def _live(self, stored: StoredJob) -> tuple[str, str] | None:
         runner = self._coordinator.scheduler.runners.get(stored.id)
@@ -161,10 +160,6 @@ class AdminService(RegistryCalls):
 
 def _latest(request: _AboutJob) -> int | None:
     return request.latest if request.HasField("latest") else None
-
-
-def _document(value: object) -> pb.Document:
-    return pb.Document(json=json.dumps(value))
 
 
 async def _receive_files(context: Context, folder: Path) -> dict[str, Blob]:

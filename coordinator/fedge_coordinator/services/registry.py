@@ -12,7 +12,7 @@ from fedge.v1 import admin_pb2 as pb
 from fedge_coordinator.rollout import views
 from fedge_coordinator.rollout.promotion import promote
 from fedge_coordinator.services import views as job_views
-from fedge_coordinator.services.access import Context, Service, allow
+from fedge_coordinator.services.access import Context, Service, allow, document
 
 
 class RegistryCalls(Service):
@@ -23,7 +23,7 @@ class RegistryCalls(Service):
         models = [await in_thread(views.model, versions, census, False) for versions in list(rollouts.models.values())]
         for job in jobs:
             job["versions"] = [v for model in models for v in model["versions"] if v["job"] == job["job"]]
-        return pb.Document(json=json.dumps(jobs))
+        return document(jobs)
 
     @allow("viewer")
     async def ShowModel(self, request: pb.ModelRequest, context: Context, caller: Subject) -> pb.Document:
@@ -48,4 +48,4 @@ class RegistryCalls(Service):
     async def _model(self, name: str, with_devices: bool = False, **more: Any) -> pb.Document:
         rollouts = self._coordinator.rollouts
         view = await in_thread(views.model, rollouts.versions_of(name), await rollouts.roster.census(), with_devices)
-        return pb.Document(json=json.dumps(view | more))
+        return document(view | more)

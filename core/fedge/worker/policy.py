@@ -10,7 +10,7 @@ from fedge.settings import AnyCase, Settings
 from fedge.tasks import BUILT_IN
 from fedge.worker.sandbox import landlock_version
 
-_APPROVED = "approved"
+APPROVED_FOLDER = "approved"
 
 
 class CodePolicy(Settings):
@@ -30,7 +30,7 @@ class CodePolicy(Settings):
             return None
         if self.code == "builtin":
             return "the owner allows built-in tasks only"
-        if (self.code == "any" and self.confines == self.sandbox) or (state_dir / _APPROVED / digest).exists():
+        if (self.code == "any" and self.confines == self.sandbox) or (state_dir / APPROVED_FOLDER / digest).exists():
             return None
         if self.code == "approved":
             return f"the owner has not approved this code: `{command} approve {digest}`"
@@ -40,9 +40,17 @@ class CodePolicy(Settings):
         )
 
 
+def approved(state_dir: Path) -> list[str]:
+    return [path.name for path in (state_dir / APPROVED_FOLDER).glob("[0-9a-f]" * 64)]
+
+
+def withdraw_approval(state_dir: Path, digest: str) -> None:
+    (state_dir / APPROVED_FOLDER / digest).unlink(missing_ok=True)
+
+
 def approve(state_dir: Path, digest: str) -> None:
     digest = digest.strip().lower()
     if not re.fullmatch("[0-9a-f]{64}", digest):
         raise BadInput(f"{digest!r} is not a job's hash: give all 64 digits, as `fedge job show` prints them")
-    (state_dir / _APPROVED).mkdir(exist_ok=True)
-    write_durably(state_dir / _APPROVED / digest, b"")
+    (state_dir / APPROVED_FOLDER).mkdir(exist_ok=True)
+    write_durably(state_dir / APPROVED_FOLDER / digest, b"")
