@@ -45,7 +45,8 @@ def test_a_job_that_is_halted_to_drop_an_update_runs_again_though_the_store_fail
     store = SimpleNamespace(all=lambda: [SimpleNamespace(id="j", state="running")], find=failing)
 
     async def scenario():
-        scheduler = Scheduler(Facilities(store, SimpleNamespace(settled=asyncio.Event()), None, None, tmp_path))
+        fleet = SimpleNamespace(settled=asyncio.Event())
+        scheduler = Scheduler(Facilities(store, fleet, None, JobLog(store), tmp_path))
         await scheduler.start()
         (first := scheduler.runners["j"]).holds_update_of = lambda agent: True
         with pytest.raises(OSError, match="No space"):
