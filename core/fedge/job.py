@@ -16,6 +16,9 @@ from fedge.settings import AnyCase, Name, Seconds, Settings, parse_toml, validat
 from fedge.tasks import BUILT_IN
 from fedge.text import listing
 
+# A word that ends in one of these names an error: "logloss" and "rmse" do, and "terrain" does not.
+_ERROR = re.compile("(loss|err|errors?|mae|mse|perplexity|distance)(?![a-z])")
+
 
 class Agents(Settings):
     min: int = Field(2, ge=1)
@@ -113,7 +116,7 @@ class Evaluate(Settings):
 
     def gain(self, value: float, over: float) -> float:
         """How much better `value` is; negative if it is worse."""
-        is_error = re.search("loss|err|mae|mse|perplexity|distance", (self.metric or "").lower())
+        is_error = _ERROR.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", self.metric or "").lower())
         return over - value if (self.goal == "min" if self.goal else is_error) else value - over
 
 

@@ -39,7 +39,9 @@ def test_stopping(tmp_path, rules, evaluated, best, words):
     assert len(run.play().records) == evaluated[-1], "a restart just after the last commit trains no more"
 
 
-@pytest.mark.parametrize(("metric", "gain"), [("rmse", 1), ("RMSE", 1), ("Val_Loss", 1), ("mAP", -1)])
+@pytest.mark.parametrize(
+    ("metric", "gain"), [("rmse", 1), ("RMSE", 1), ("Val_Loss", 1), ("errorRate", 1), ("mAP", -1), ("terrain_iou", -1)]
+)
 def test_an_error_is_known_by_its_name_in_any_case(metric, gain):
     assert Evaluate(metric=metric).gain(2, over=3) == gain
 
