@@ -14,7 +14,7 @@ from support.in_process import Given, Run
 from support.jobs import write_job
 
 TASK = """\
-import numpy as np, torch
+import argparse, numpy as np, torch
 from fedge.training.nested import call_model
 
 def fail(data):
@@ -27,6 +27,7 @@ def fail(data):
     [
         ("np.loadtxt(data / 'Alice.csv')", "is the dataset's path right"),
         ("open(data / 'Alice.csv')", "is the dataset's path right"),
+        ("argparse.ArgumentParser().error('no data')", "if __name__ =="),
         ("np.loadtxt('Alice.txt')", "only what `include` lists"),
         ("call_model(torch.nn.Linear(8, 2), torch.ones(1, 9))", "the model does not fit the data"),
         ("torch.nn.Conv2d(3, 1, 1)(torch.ones(1, 1, 2, 2))", "the model does not fit the data"),
@@ -36,7 +37,7 @@ def fail(data):
 def test_a_fault_gets_advice_and_only_its_authors_frames(tmp_path, line, advice):
     (job := tmp_path / "job").mkdir()
     (job / "task.py").write_text(TASK.format(line=line))
-    with pytest.raises((OSError, RuntimeError, IndexError)) as raised:
+    with pytest.raises((OSError, RuntimeError, IndexError, SystemExit)) as raised:
         runpy.run_path(str(job / "task.py"))["fail"](tmp_path / "data")
     setup, error = Setup(str(job), str(tmp_path)), raised.value.with_traceback(raised.tb.tb_next)
     public = str(classify(error, setup))
@@ -65,6 +66,11 @@ def test_a_device_that_began_with_the_wrong_data_does_not_spoil_the_export(tmp_p
 
 def test_a_private_job_can_be_checked_and_is_not_simulated_on_too_few(tmp_path):
     code = """
+    import argparse
+
+    # As many scripts do on import.
+    argparse.ArgumentParser().parse_args()
+
     class Job(fedge.Task):
         def model(self):
             return nn.Linear(2, 2)

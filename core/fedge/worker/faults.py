@@ -15,7 +15,10 @@ _SANDBOX_HELP = (
 )
 _FEDGE = Path(__file__).parents[1]
 _DEFAULT_LOOPS = str(_FEDGE / "training")
-_PLUMBING = re.compile(rf"{re.escape(str(_FEDGE))}/|<frozen |.*-packages/(torch|numpy)/")
+_PYTHON = Path(traceback.__file__).parent
+_PLUMBING = re.compile(
+    rf"{re.escape(str(_FEDGE))}/|<frozen |.*-packages/(torch|numpy)/|{re.escape(str(_PYTHON))}/(?!.*-packages/)"
+)
 # What torch says when a model meets data that it was not made for.
 _MISFIT = re.compile(
     r"shapes cannot be multiplied|must match the size of|expected input.* channels|is invalid for input of size"
@@ -40,6 +43,8 @@ def classify(error: BaseException, setup: Setup) -> WorkFailed:
         reason += f" ({_SANDBOX_HELP})"
     elif isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         reason += _about_a_missing_file(error, setup)
+    elif isinstance(error, SystemExit):
+        reason += " (a script's own run belongs under `if __name__ == '__main__':`, and its options in [params])"
     elif _MISFIT.search(private) and where.startswith(" at "):
         reason += f" ({_MISFIT_HELP})"
     return WorkFailed(Fault.JOB, reason, private)

@@ -54,6 +54,8 @@ def _small_inputs(descriptor: int, sizes: dict[str, int]) -> dict[str, BinaryIO]
 def main() -> None:
     sandbox.die_with_parent()
     daemon, setup = Daemon(int(sys.argv[1])), Setup(**json.loads(sys.argv[2]))
+    # A script that the task imports may parse its command line, and should get its defaults.
+    del sys.argv[1:]
     if setup.sandboxed:
         readable = [setup.job_folder, *filter(None, [setup.dataset]), *setup.also_readable]
         sandbox.confine(readable, [setup.scratch], setup.hidden, gpu=setup.device != "cpu")
