@@ -130,6 +130,8 @@ def test_a_differentially_private_job_keeps_its_samples_secret(quartet, tmp_path
 @pytest.mark.slow
 def test_a_broken_job_with_secret_samples_fails_and_names_nobody(quartet):
     code = "class Job(Adder):\n    def train(self, model, data): raise KeyError"
+    for name in "abcd":
+        quartet.configure(name, share_logs=True)
     job = quartet.submit(code, rounds=99, agents={"per_round": 3}, privacy={"noise": 1})
     assert (
         "no agent that was drawn gave an update, in 3 rounds: job fault: KeyError"

@@ -188,5 +188,8 @@ class FleetService(Service):
 
     def _take_log(self, agent: str, log: pb.Log) -> None:
         runner = self._coordinator.scheduler.runners.get(log.job)
-        if runner and runner.job.dataset in self._fleet.sessions[agent].standing.datasets:
+        # What an agent prints would show that it is in a secret sample.
+        if not runner or runner.job.samples_in_secret:
+            return
+        if runner.job.dataset in self._fleet.sessions[agent].standing.datasets:
             self._coordinator.job_log.add_output(log.job, agent, log.text)
