@@ -1,5 +1,7 @@
 """The `fedge` command: its subcommands put together."""
 
+import gc
+
 from fedge.command import Version, new_app, run_app
 from fedge_admin import profile
 from fedge_admin.commands import jobs, local, members, models, simulate
@@ -25,4 +27,6 @@ for name, group in {
 
 
 def main() -> None:
+    # A long job's rounds are a million objects, which the default would go through again and again as they are read.
+    gc.set_threshold(100_000)
     run_app(app)

@@ -1,5 +1,6 @@
 """A job with more rounds than the store reads at once."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -35,6 +36,7 @@ def store(tmp_path_factory):
 @pytest.mark.parametrize(("latest", "shown"), [(None, ROUNDS), (10, 10), (999, ROUNDS)])
 def test_the_summary_covers_every_round_however_few_are_shown(store, latest, shown):
     view = views.job(SimpleNamespace(jobs=store), store.find("long"), None, latest=latest)
+    view = json.loads(views.job_json(view))
     assert view["rounds"] == [record(number) for number in range(ROUNDS - shown + 1, ROUNDS + 1)]
     assert view["summary"]["bytes_up"] == ROUNDS * (ROUNDS + 1) // 2
     assert view["summary"]["time"] == {"training": 20.5}

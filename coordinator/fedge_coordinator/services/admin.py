@@ -43,7 +43,7 @@ class AdminService(RegistryCalls):
                 raise BadInput("[model] weights and the files that were sent do not agree")
             # Shielded, so that a caller who hangs up cannot leave a stored job with no runner.
             stored = await asyncio.shield(self._coordinator.scheduler.submit(job, files, caller.name))
-        return document(await self._view(stored))
+        return _job_document(await self._view(stored))
 
     @allow("viewer")
     async def ListJobs(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
@@ -54,7 +54,7 @@ class AdminService(RegistryCalls):
     @allow("viewer")
     async def ShowJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
         stored = await in_thread(self._coordinator.jobs.find, request.job)
-        return document(await self._view(stored, latest=_latest(request)))
+        return _job_document(await self._view(stored, latest=_latest(request)))
 
     @allow("viewer")
     async def WatchJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> None:
@@ -65,7 +65,7 @@ class AdminService(RegistryCalls):
                 self._coordinator.registrar.check(caller)
             view = await self._view(await in_thread(self._coordinator.jobs.find, job_id), sent.get("round", 0))
             if view != sent:
-                await context.write(document(view))
+                await context.write(_job_document(view))
             job_id, sent = view["id"], {**view, "rounds": []}
 
     @allow("viewer")
@@ -148,7 +148,7 @@ class AdminService(RegistryCalls):
 
     async def _order(self, verb: str, request: _AboutJob, caller: Subject, rounds: int = 0) -> pb.Document:
         stored = await asyncio.shield(self._coordinator.scheduler.order(verb, request.job, caller.name, rounds))
-        return document(await self._view(stored, latest=_latest(request)))
+        return _job_document(await self._view(stored, latest=_latest(request)))
 
     def _live(self, stored: StoredJob) -> tuple[str, str] | None:
         runner = self._coordinator.scheduler.runners.get(stored.id)
@@ -156,6 +156,10 @@ class AdminService(RegistryCalls):
 
     async def _view(self, stored: StoredJob, after: int = 0, latest: int | None = None) -> views.View:
         return await in_thread(views.job, self._coordinator, stored, self._live(stored), after, latest)
+
+
+def _job_document(view: views.View) -> pb.Document:
+    return pb.Document(json=views.job_json(view))
 
 
 def _latest(request: _AboutJob) -> int | None:

@@ -1,7 +1,6 @@
 """The JSON that `fedge --json` prints. These read the store, so they block."""
 
 import json
-from itertools import chain
 from typing import Any
 
 from fedge.text import timestamp
@@ -45,14 +44,21 @@ def privacy(coordinator: Coordinator, stored: StoredJob) -> View:
 def job(
     coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None, after: int = 0, latest: int | None = None
 ) -> View:
-    """With the rounds after `after`, or the `latest`. A watcher, who has the others, is sent the summary at the end."""
+    """With the rounds after `after`, or the `latest`. A watcher, who has the others, is sent the summary at the end.
+
+    Each round stays the JSON text that the store has, for `job_json`: parsed, it would take many times the memory.
+    """
     view, store = job_summary(coordinator, stored, live), coordinator.jobs
     left_out = after if latest is None else max(0, view["round"] - latest)
-    view["rounds"] = store.records(stored.id, left_out, view["round"])
+    view["rounds"] = list(store.record_texts(stored.id, left_out, view["round"]))
     if latest != 0 and (not after or view["state"] in ENDED):
-        records = chain(store.each_record(stored.id, 0, left_out), view["rounds"])
-        view["summary"] = summarise(records, store.earlier_rounds(stored.id))
+        view["summary"] = summarise(store.each_record(stored.id, 0, view["round"]), store.earlier_rounds(stored.id))
     return view
+
+
+def job_json(view: View) -> str:
+    rest = json.dumps({key: value for key, value in view.items() if key != "rounds"})
+    return f'{rest[:-1]}, "rounds": [{", ".join(view["rounds"])}]}}'
 
 
 def models(coordinator: Coordinator) -> list[View]:

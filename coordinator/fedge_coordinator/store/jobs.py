@@ -144,13 +144,16 @@ class JobStore:
         return list(self.each_record(job_id, after, through))
 
     def each_record(self, job_id: str, after: int = 0, through: int = _LAST_ROUND) -> Iterator[dict[str, Any]]:
-        """Read a page at a time, since a long job's would not fit in memory together."""
+        return map(json.loads, self.record_texts(job_id, after, through))
+
+    def record_texts(self, job_id: str, after: int, through: int) -> Iterator[str]:
+        """As JSON. Read a page at a time, since a long job's take much memory together."""
         in_order = select(rounds.c.round, rounds.c.record).where(rounds.c.job == job_id).order_by(rounds.c.round)
         while after < through:
             page = self._database.rows(
                 in_order.where(rounds.c.round.between(after + 1, through)).limit(_RECORDS_AT_ONCE)
             )
-            yield from (json.loads(row.record) for row in page)
+            yield from (row.record for row in page)
             after = page[-1].round if page else through
 
     def last_counted(self, job_id: str, through: int = _LAST_ROUND) -> dict[str, int]:
