@@ -6,6 +6,7 @@ CPU seconds are those of the commands, daemons and workers together. Exits 1 whe
 import argparse
 import contextlib
 import itertools
+import os
 import re
 import shutil
 import subprocess
@@ -59,9 +60,10 @@ class Bench:
     def __init__(self, fleet: LoopbackFleet) -> None:
         self.fleet, self._numbers = fleet, itertools.count()
         self.data = self.folder()
+        inputs.numbers(self.data, 10)
         fleet.start(COORDINATOR)
         for name in AGENTS:
-            fleet.enrol(name, {"data": self.data})
+            fleet.enrol(name, {"data": self.data}, labels={"runs": "yes"})
             fleet.start(name)
         fleet.wait_until_online(*AGENTS)
 
@@ -152,7 +154,7 @@ class Bench:
         self._let_workers_end()
         yield "export safetensors", self.run(f"fedge model export {job} -o {job}.safetensors")
         yield "export int8 ONNX", self.run(f"fedge model export {job} -o {job}.onnx --int8")
-        yield "promote --wait", self.run(f"fedge model promote {job} --wait")
+        yield "promote --wait", self.run(f"fedge model promote {job} --select runs=yes --wait")
         self._let_workers_end()
 
     def predict(self, rows: int) -> Timings:
@@ -176,7 +178,7 @@ class Bench:
         self._let_workers_end()
         for words in ("job show {}", "job show {} --json", "job report {}", "job logs {} -f", "job list", "model list"):
             yield words.replace(" {}", ""), self.run(f"fedge {words.format(job)}")
-        yield "model promote", self.run(f"fedge model promote {job} --select nobody=here")
+        yield "model promote", self.run(f"fedge model promote {job} --select runs=no")
         resumed = self.run(f"fedge job resume {job} --rounds {rounds + 1}")
         yield "job resume, watch", resumed + self.run(f"fedge job watch {job}")
         self._let_workers_end()
@@ -211,6 +213,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES, metavar="CASE", help=", ".join(CASES))
     chosen, too_steep = parser.parse_args().only, []
+    os.environ["GRPC_VERBOSITY"] = "NONE"
     with isolated() as lab, LoopbackFleet(lab.folder) as fleet:
         bench = Bench(fleet)
         print(f"{'':32}{'small input':>21}{'wall s':>16}{'x':>6}{'CPU s':>16}{'x':>6}")
