@@ -36,6 +36,7 @@ def simulate(
 ) -> None:
     """Run a job on virtual agents, with no daemons or certificates. Exits 1 unless it completes."""
     given = dict(locals())
+    from fedge.daemon.service import reuse_chunk_memory
     from fedge_admin import simulation
     from fedge_admin.job_files import read_job
     from fedge_admin.simulation.options import Options
@@ -43,6 +44,7 @@ def simulate(
     name = read_job(folder).job.dataset
     paths = datasets_for(name, dataset)
     clean_up_when_ended()
+    reuse_chunk_memory()
     given["datasets"] = paths
     options = {key: given[key] for key in Options.model_fields if given[key] is not None}
     job = simulation.simulate(folder, paths[name], out=out, **options)

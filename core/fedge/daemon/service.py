@@ -25,7 +25,7 @@ def run_service(main: Coroutine[Any, Any, None]) -> None:
         with suppress(asyncio.CancelledError):
             await work
 
-    _reuse_chunk_memory()
+    reuse_chunk_memory()
     # Or each full collection would go through all that was imported, and stall the daemon for a tenth of a second.
     gc.freeze()
     uvloop.run(supervised())
@@ -47,7 +47,7 @@ def release_memory() -> None:
     _libc.malloc_trim(0)
 
 
-def _reuse_chunk_memory() -> None:
+def reuse_chunk_memory() -> None:
     # By default glibc maps and unmaps each 1 MiB chunk, and the page faults cost more than the encryption.
     m_trim_threshold, m_mmap_threshold, m_arena_max = -1, -3, -8
     for option, value in ((m_trim_threshold, 64 * 2**20), (m_mmap_threshold, 4 * 2**20), (m_arena_max, 1)):
