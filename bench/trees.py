@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,8 @@ ROWS, COLUMNS, SITES, ROUNDS, MBIT = 300_000, 28, 3, 50, 100
 PLUGIN_PORT = 9091
 # Of the run with ten times the rows, which is set against as many rounds of the usual one.
 LARGE_ROUNDS = 10
+# On loopback the two differ by less than runs do, so they take turns, and each one's median run counts.
+TURNS = 5
 CASES = ("loopback", "link", "large")
 
 
@@ -163,14 +166,18 @@ def main() -> int:
     venv, results = venvs.ensure("xgboost"), {}
     for case in args.cases:
         rounds = {"loopback": ROUNDS, "link": args.link_rounds, "large": LARGE_ROUNDS}[case]
-        for name in ("fedge",) if case == "large" else ("fedge", "plugin"):
+        runs = defaultdict(list)
+        for name in ("fedge",) if case == "large" else ("fedge", "plugin") * (TURNS if case == "loopback" else 1):
             with isolated() as lab, slow_link(lab, MBIT) if case == "link" else contextlib.nullcontext([]) as far:
                 print(f"{case}, {name}: at a load of {os.getloadavg()[0]:.1f}", file=sys.stderr)
                 lab.env["OMP_NUM_THREADS"] = "1"
                 if name == "fedge":
-                    results[case, name] = run_fedge(lab, far, ROWS * (10 if case == "large" else 1), rounds)
+                    runs[name].append(run_fedge(lab, far, ROWS * (10 if case == "large" else 1), rounds))
                 else:
-                    results[case, name] = run_plugin(lab, far, venv, rounds)
+                    runs[name].append(run_plugin(lab, far, venv, rounds))
+        for name, own in runs.items():
+            print(f"{case}, {name}: {', '.join(f'{each.seconds:.2f}' for each in own)} s", file=sys.stderr)
+            results[case, name] = sorted(own, key=lambda each: each.seconds)[len(own) // 2]
     verdicts = judge(results)
     Console(width=120).print(figures_table(results), "", targets_table(verdicts))
     return int(any(verdict.level == "must" and verdict.outcome == "missed" for verdict in verdicts))

@@ -28,7 +28,7 @@ from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.spool import Spool
 from fedge_coordinator.live.workshop import Workshop
 from fedge_coordinator.rounds.opening import INITIALISE
-from fedge_coordinator.rounds.plan import Commit, Plan, plan_job
+from fedge_coordinator.rounds.plan import Commit, Plan, Step, plan_job
 from fedge_coordinator.rounds.privacy.budget import Spend, epsilon
 from fedge_coordinator.rounds.privacy.protecting import Protection
 from fedge_coordinator.rounds.record import Tally
@@ -38,6 +38,8 @@ from fedge_coordinator.store.jobs import JobStore, StoredJob
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
+# A level of trees up to this size takes a millisecond or two, so handing it to a thread would be much of its cost.
+_QUICK_INTEGERS = 2**18
 # Left free for the database, so that a job can still be aborted and an agent revoked.
 _RESERVE_BYTES = 4 * 2**20
 
@@ -110,9 +112,15 @@ class JobRunner:
     async def _play_to_the_end(self) -> tuple[str, str]:
         try:
             plan, context = await in_thread(self._load)
-            answer: Any = None
-            while not isinstance(step := await in_thread(self._advance, plan, answer), str):
+            step = await in_thread(self._advance, plan, None)
+            while not isinstance(step, str):
                 answer = await (self._ask(step, context) if isinstance(step, Ask) else self._compute(step))
+                if not (isinstance(step, Ask) and 0 < step.integers <= _QUICK_INTEGERS):
+                    step = await in_thread(self._advance, plan, answer)
+                elif isinstance(following := self._reduce(plan, answer), Commit):
+                    step = await in_thread(self._commit_all, plan, following)
+                else:
+                    step = following
         except FedgeError as error:
             return "failed", f"round {self.round}: {error}" if self.round else str(error)
         except Exception as error:
@@ -148,16 +156,18 @@ class JobRunner:
 
     def _advance(self, plan: Plan, answer: Any) -> Ask | Compute | str:
         """Run the plan, committing what it says to, until it needs agents or a worker, or says why it is complete."""
-        try:
-            with self._phase("reduce", "combining the replies"):
-                step = plan.send(answer)
-            while isinstance(step, Commit):
-                with self._phase("commit", "saving it"):
-                    stored = self._commit(step)
-                step = plan.send(stored)
-            return step
-        except StopIteration as end:
-            return str(end.value)
+        return self._commit_all(plan, self._reduce(plan, answer))
+
+    def _reduce(self, plan: Plan, answer: Any) -> Step | str:
+        with self._phase("reduce", "combining the replies"):
+            return _next_step(plan, answer)
+
+    def _commit_all(self, plan: Plan, step: Step | str) -> Ask | Compute | str:
+        while isinstance(step, Commit):
+            with self._phase("commit", "saving it"):
+                stored = self._commit(step)
+            step = _next_step(plan, stored)
+        return step
 
     def _commit(self, commit: Commit) -> dict[str, Blob]:
         number, now = commit.checkpoint.round, time.time()
@@ -234,3 +244,10 @@ class JobRunner:
             metrics.PHASE_SECONDS.labels(name).observe(seconds)
         if name in ("reduce", "commit", "initialise"):
             self._tally.coordinator_seconds += seconds
+
+
+def _next_step(plan: Plan, answer: Any) -> Step | str:
+    try:
+        return plan.send(answer)
+    except StopIteration as end:
+        return str(end.value)

@@ -5,6 +5,7 @@ out. Then come all the low 16 bits, which are mostly noise, and then each higher
 """
 
 import struct
+import threading
 
 import numpy as np
 import zstandard
@@ -21,13 +22,24 @@ _WIDTHS = (1, 2, 4, 8)
 _BIAS = 64
 
 
+class _Zstd(threading.local):
+    """Contexts are dear to make, and may not be shared between threads."""
+
+    def __init__(self) -> None:
+        self.light, self.thorough = zstandard.ZstdCompressor(-20), zstandard.ZstdCompressor(1)
+        self.reader = zstandard.ZstdDecompressor()
+
+
+_zstd = _Zstd()
+
+
 def most_bytes(size: int) -> int:
     return 11 * size + 1024
 
 
 def pack(values: Array) -> bytes:
     values, parts = values.ravel(), list[bytes]()
-    light, thorough = zstandard.ZstdCompressor(-20), zstandard.ZstdCompressor(1)
+    light, thorough = _zstd.light, _zstd.thorough
     for start in range(0, len(values), _PIECE):
         piece, marks = values[start : start + _PIECE], b""
         if 4 * np.count_nonzero(is_kept := piece != 0) < 3 * len(piece):
@@ -59,7 +71,7 @@ def unpack(data: bytes, size: int) -> Array:
 
 class _Frames:
     def __init__(self, data: bytes) -> None:
-        self.rest, self._zstd = memoryview(data), zstandard.ZstdDecompressor()
+        self.rest = memoryview(data)
 
     def fill(self, piece: Array) -> None:
         width, marks_length, low_length, planes_length = _HEADER.unpack_from(self.rest)
@@ -90,4 +102,4 @@ class _Frames:
         frame, self.rest = self.rest[:length], self.rest[length:]
         if zstandard.frame_content_size(frame) != count * np.dtype(dtype).itemsize:
             raise ValueError
-        return np.frombuffer(self._zstd.decompress(frame), dtype)
+        return np.frombuffer(_zstd.reader.decompress(frame), dtype)

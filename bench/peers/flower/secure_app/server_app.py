@@ -14,5 +14,5 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     # It clips weights to a fixed range, which must be wide enough for them.
-    secure = SecAggPlusWorkflow(CLIENTS, 2 * CLIENTS // 3 + 1, max_weight=1, clipping_range=8 + ROUNDS)
+    secure = SecAggPlusWorkflow(CLIENTS, 2 * CLIENTS // 3 + 1, max_weight=1.0, clipping_range=8.0 + ROUNDS)
     DefaultWorkflow(fit_workflow=secure)(grid, LegacyContext(context, ServerConfig(ROUNDS), recorded_fedavg()))
