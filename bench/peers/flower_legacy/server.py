@@ -15,8 +15,8 @@ class RecordedFedAvg(FedAvg):
             record_round(last_value(tensor) for tensor in parameters.tensors)
 
 
-def recorded_fedavg() -> FedAvg:
-    return RecordedFedAvg(
+def recorded_fedavg(kind: type[RecordedFedAvg] = RecordedFedAvg) -> FedAvg:
+    return kind(
         fraction_evaluate=0.0,
         min_fit_clients=CLIENTS,
         min_available_clients=CLIENTS,
