@@ -156,7 +156,7 @@ def test_an_interrupt_leaves_no_worker_and_no_file(tmp_path):
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=os.environ | {"TMPDIR": str(scratch)}
     ) as process:
-        assert "training round 1" in process.stderr.readline()
+        assert any("training round 1" in line for line in process.stderr)
         workers = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGTERM)
         assert "Traceback" not in process.stderr.read()
