@@ -38,8 +38,6 @@ from fedge_coordinator.store.jobs import JobStore, StoredJob
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
-# A level of trees up to this size takes a millisecond or two, so handing it to a thread would be much of its cost.
-_QUICK_INTEGERS = 2**18
 # Left free for the database, so that a job can still be aborted and an agent revoked.
 _RESERVE_BYTES = 4 * 2**20
 
@@ -115,12 +113,8 @@ class JobRunner:
             step = await in_thread(self._advance, plan, None)
             while not isinstance(step, str):
                 answer = await (self._ask(step, context) if isinstance(step, Ask) else self._compute(step))
-                if not (isinstance(step, Ask) and 0 < step.integers <= _QUICK_INTEGERS):
-                    step = await in_thread(self._advance, plan, answer)
-                elif isinstance(following := self._reduce(plan, answer), Commit):
-                    step = await in_thread(self._commit_all, plan, following)
-                else:
-                    step = following
+                # Always in a thread: an exchange may close at once, and the loop must get its turn between two.
+                step = await in_thread(self._advance, plan, answer)
         except FedgeError as error:
             return "failed", f"round {self.round}: {error}" if self.round else str(error)
         except Exception as error:
@@ -156,13 +150,8 @@ class JobRunner:
 
     def _advance(self, plan: Plan, answer: Any) -> Ask | Compute | str:
         """Run the plan, committing what it says to, until it needs agents or a worker, or says why it is complete."""
-        return self._commit_all(plan, self._reduce(plan, answer))
-
-    def _reduce(self, plan: Plan, answer: Any) -> Step | str:
         with self._phase("reduce", "combining the replies"):
-            return _next_step(plan, answer)
-
-    def _commit_all(self, plan: Plan, step: Step | str) -> Ask | Compute | str:
+            step = _next_step(plan, answer)
         while isinstance(step, Commit):
             with self._phase("commit", "saving it"):
                 stored = self._commit(step)
