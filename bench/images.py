@@ -16,7 +16,7 @@ from sklearn.datasets import load_sample_images
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from fedge.job import Train
+from fedge.settings.job import Train
 from fedge.tasks.images.task import Images
 
 TARGET, PAD, CLASSES = 2, 4, "abcd"

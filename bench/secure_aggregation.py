@@ -17,7 +17,7 @@ from fedge.link.identity import Identity
 from fedge.methods.exchange import Reply
 from fedge.privacy import MASKING
 from fedge.privacy.guard import Guard
-from fedge.privacy.settings import Privacy
+from fedge.settings.privacy import Privacy
 from fedge.tensors.model import Model
 from fedge.v1 import fleet_pb2 as pb
 from fedge.worker.messages import Request

@@ -22,11 +22,11 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 import fedge
-from fedge.job import Train
-from fedge.networks.onnx_export import export_onnx
+from fedge.pytorch.onnx_export import export_onnx
 from fedge.serving.int8 import make_int8
 from fedge.serving.model import Model
 from fedge.serving.samples import read_images
+from fedge.settings.job import Train
 from fedge.tasks.images.task import Images
 from targets import at_least, at_most
 

@@ -21,7 +21,7 @@ import psutil
 import tomli_w
 
 import width_inputs as inputs
-from fedge.methods import METHODS
+from fedge.method_names import METHODS
 from fedge_admin.job_files import read_job
 from fedge_admin.loopback import COORDINATOR, LoopbackFleet
 from harness import BenchError, isolated

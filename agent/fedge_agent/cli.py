@@ -14,6 +14,7 @@ from fedge.command import AsJson, Datasets, MetricsAddress, StateDir, TokenArgum
 from fedge.daemon.state import check_state_dir, find_state_dir, lock_state_dir, prepare_state_dir
 from fedge.errors import BadInput
 from fedge.files import write_durably
+from fedge.settings import schema
 from fedge.text import check_name, printable
 from fedge_agent.predict import predict
 
@@ -41,7 +42,6 @@ def join(
     replace: Annotated[bool, typer.Option("--replace", help="Give up the identity that this device has.")] = False,
 ) -> None:
     """Make a key on this device, have it certified, and write the owner's settings."""
-    from fedge import settings
     from fedge.link import enrol
     from fedge.link.identity import Identity
     from fedge.link.token import decode_token, read_token
@@ -55,13 +55,13 @@ def join(
         known = Identity.load(identity_file).subject.name
         raise BadInput(f"this device has already joined as {known}; edit {path}, or join anew with --replace")
     # All that can be wrong here is found before the token is spent.
-    before = settings.parse_toml(path.read_bytes(), str(path)) if path.exists() else {}
+    before = schema.parse_toml(path.read_bytes(), str(path)) if path.exists() else {}
     values: dict[str, Any] = before | ({"coordinator": coordinator} if coordinator else {})
     values |= {"proxy": proxy} if proxy else {}
     datasets = {key: str(value) for key, value in command.parse_datasets(dataset).items()}
     for table, given in (("datasets", datasets), ("labels", command.parse_pairs(label, "--label", "KEY=VALUE"))):
         values |= {table: {**before.get(table, {}), **given}} if given else {}
-    checked = settings.validate(config.Config, values, str(path))
+    checked = schema.validate(config.Config, values, str(path))
     prepare_state_dir(folder, "agent")
     with lock_state_dir(folder, "agent"):
         if not os.access(path.parent, os.W_OK) and (values != before or not path.exists()):

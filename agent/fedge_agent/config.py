@@ -8,10 +8,10 @@ from typing import Annotated, Any, Self
 import tomli_w
 from pydantic import AfterValidator, ByteSize, Field, model_validator
 
-from fedge import settings
 from fedge.link.address import split_address
-from fedge.privacy.settings import Demands
-from fedge.settings import AnyCase, Name, OneOrMore, Seconds
+from fedge.settings import schema
+from fedge.settings.privacy import Demands
+from fedge.settings.schema import AnyCase, Name, OneOrMore, Seconds
 from fedge.text import suggest
 from fedge.worker.policy import CodePolicy
 
@@ -104,7 +104,7 @@ class Config(CodePolicy):
 
 
 def load(path: Path) -> Config:
-    return settings.load(Config, path)
+    return schema.load(Config, path)
 
 
 def render(values: Mapping[str, Any]) -> bytes:

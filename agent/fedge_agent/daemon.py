@@ -19,11 +19,11 @@ from fedge.errors import FedgeError
 from fedge.text import timestamp
 from fedge.v1 import fleet_pb2 as pb
 from fedge_agent import config, metrics
+from fedge_agent.assignments import Assignments
 from fedge_agent.connection import Connection
-from fedge_agent.desk import Desk
 from fedge_agent.limits import Limits, hottest, is_on_battery
 from fedge_agent.models.device import Device
-from fedge_agent.models.keeper import Keeper
+from fedge_agent.models.sync import ModelSync
 from fedge_agent.status import serve_status
 from fedge_agent.uplink import Uplink
 from fedge_agent.workers import Workers
@@ -46,10 +46,12 @@ class Agent:
         self._limits.look(self._config, datetime.now())
         self._uplink = Uplink(state_dir, config_file, lambda: self._config, self._standing, self._take)
         self._workers = Workers(state_dir, self._uplink.identity.subject.name, self._take_output)
-        self._desk: Desk = Desk(
+        self._assignments: Assignments = Assignments(
             state_dir, lambda: self._config, self._limits, self._workers, lambda: self._uplink.identity
         )
-        self._models = Keeper(Device(state_dir, lambda: self._config, self._limits, self._workers, self._desk.turn))
+        self._models = ModelSync(
+            Device(state_dir, lambda: self._config, self._limits, self._workers, self._assignments.turn)
+        )
         self._lines_left, self._sat_out = _MAX_LINES, ""
         _measure_device(state_dir)
 
@@ -64,7 +66,7 @@ class Agent:
                 group.create_task(serve_status(self._state_dir, self._status))
                 group.create_task(report_to_systemd(self._doing))
         finally:
-            await self._desk.close()
+            await self._assignments.close()
             self._limits.save(self._config)
             log.info("stopped")
 
@@ -72,7 +74,7 @@ class Agent:
         if message.HasField("models_changed"):
             self._models.hear_of_change(connection)
         else:
-            self._desk.take(connection, message)
+            self._assignments.take(connection, message)
 
     async def _do_chores(self) -> None:
         while True:
@@ -81,7 +83,7 @@ class Agent:
             self._lines_left = _MAX_LINES
             if held := [
                 pb.Heartbeat.Held(assignment=key, job=h.assignment.job, round=h.assignment.round, progress=h.progress)
-                for key, h in self._desk.held.items()
+                for key, h in self._assignments.held.items()
             ]:
                 self._uplink.send(pb.AgentMessage(heartbeat=pb.Heartbeat(held=held)))
             else:
@@ -98,7 +100,7 @@ class Agent:
         metrics.SITTING_OUT.set(bool(sits_out))
         self._uplink.announce()
         if limits.forbids:
-            self._desk.decline_unfinished(limits.forbids)
+            self._assignments.decline_unfinished(limits.forbids)
         self._workers.tend(self._config, too_hot=bool(limits.too_hot), end_idle_now=bool(limits.forbids))
 
     def _reload(self) -> None:
@@ -143,7 +145,7 @@ class Agent:
     def _doing(self) -> str:
         work = [
             f"job {held.assignment.job}, round {held.assignment.round}: {held.assignment.kind} ({held.progress})"
-            for held in self._desk.held.values()
+            for held in self._assignments.held.values()
         ]
         notes = [self._uplink.problem, self._uplink.clock.fault, self._sat_out and f"sitting out: {self._sat_out}"]
         return "; ".join(filter(None, [*work, *self._models.doing(), *notes])) or "connected, and idle"

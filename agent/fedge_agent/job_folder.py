@@ -18,8 +18,8 @@ from fedge import bundle
 from fedge.blob import INLINE_BYTES, WHOLE_BYTES, Blob
 from fedge.errors import BadInput
 from fedge.files import sync, write_durably
-from fedge.privacy.settings import Privacy
-from fedge.settings import parse_toml, validate
+from fedge.settings.privacy import Privacy
+from fedge.settings.schema import parse_toml, validate
 from fedge.v1.fleet_pb2 import Assignment, Result
 from fedge_agent.kept import Kept
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import NoReturn
 
-from fedge.tasks import task_version
+from fedge.settings.built_in import task_version
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge.worker.messages import Fault, WorkFailed
 from fedge_agent.config import Config
-from fedge_agent.courier import Held
 from fedge_agent.job_folder import Code, JobFolder
 from fedge_agent.limits import Limits
+from fedge_agent.transfers import Held
 
 
 def check_may_start(held: Held, folder: JobFolder, config: Config, limits: Limits) -> None:

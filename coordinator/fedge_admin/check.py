@@ -41,7 +41,7 @@ class Check:
             # Only a network has anything to export before it has trained.
             if not job.method.runner:
                 note("trying an export to ONNX")
-                await stage.workshop.try_export(start.exported()[1] | self._untrained_private())
+                await stage.local_worker.try_export(start.exported()[1] | self._untrained_private())
             await run.play(first, on_step=_say_step)
             note("exporting to ONNX")
             (number, blobs), record = run.exported(), run.records[-1]
@@ -62,11 +62,11 @@ class Check:
     async def _export(self, stage: Stage, number: int, blobs: dict[str, Blob]) -> dict[str, Any]:
         """As the coordinator would or, if the output depends on private tensors, as each device would."""
         try:
-            (file, report), is_personal = await stage.workshop.export(number, blobs, {}), False
+            (file, report), is_personal = await stage.local_worker.export(number, blobs, {}), False
         except WorkFailed as error:
             if not (is_personal := error.fault == Fault.NEEDS_PRIVATE):
                 raise
-            file, report = await stage.workshop.export(number, blobs | self._untrained_private(), {})
+            file, report = await stage.local_worker.export(number, blobs | self._untrained_private(), {})
         session = open_session(unpack(file.as_file(path := self._folder / MODEL_NAME), path)[0], cuda=False)
         return {
             "bytes": file.size,

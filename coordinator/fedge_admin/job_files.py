@@ -8,7 +8,7 @@ from fedge import bundle
 from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
 from fedge.job import Job, parse_job
-from fedge.tasks import BUILT_IN
+from fedge.settings.built_in import BUILT_IN
 from fedge.text import suggest
 
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from fedge.link.address import DEFAULT_PORT, join_address, split_address
 from fedge.link.channel import is_loopback
-from fedge.settings import Name, Seconds, parse_toml
+from fedge.settings.schema import Name, Seconds, parse_toml
 from fedge.worker.policy import CodePolicy
 
 FILE_NAME = "coordinator.toml"

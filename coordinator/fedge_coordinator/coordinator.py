@@ -5,9 +5,9 @@ from pathlib import Path
 
 from fedge_coordinator.live.fleet import FOLLOW_SECONDS, RETURN_SECONDS, Fleet
 from fedge_coordinator.live.job_log import JobLog
+from fedge_coordinator.live.local_worker import LocalWorker
 from fedge_coordinator.live.runner import Facilities
 from fedge_coordinator.live.scheduler import Scheduler
-from fedge_coordinator.live.workshop import Workshop
 from fedge_coordinator.rollout.rollouts import Rollouts
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.jobs import JobStore
@@ -34,8 +34,8 @@ class Coordinator:
         self.fleet = Fleet(self.members, FOLLOW_SECONDS if were_pulsed else RETURN_SECONDS)
         self.rollouts = Rollouts(RegistryStore(blobs), self.members, self.fleet)
         self.job_log = JobLog(self.jobs)
-        self.workshop = Workshop(state_dir, scratch, lambda: self.registrar.config, self.job_log)
-        self.scheduler = Scheduler(Facilities(self.jobs, self.fleet, self.workshop, self.job_log, spool))
+        self.local_worker = LocalWorker(state_dir, scratch, lambda: self.registrar.config, self.job_log)
+        self.scheduler = Scheduler(Facilities(self.jobs, self.fleet, self.local_worker, self.job_log, spool))
 
     async def start(self) -> None:
         """Whatever needs the event loop."""

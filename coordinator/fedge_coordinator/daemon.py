@@ -14,8 +14,8 @@ from fedge.errors import FedgeError
 from fedge.text import count
 from fedge_coordinator import config, metrics
 from fedge_coordinator.cluster import credentials
+from fedge_coordinator.cluster.leadership import Leadership
 from fedge_coordinator.cluster.pulse import send_pulses
-from fedge_coordinator.cluster.turns import Turns
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.gauges import set_gauges
 from fedge_coordinator.installation import open_store
@@ -63,7 +63,7 @@ async def run_coordinator(state_dir: Path, metrics_server: WSGIServer | None) ->
     reporting = asyncio.create_task(report())
     try:
         if is_cluster:
-            await Turns(state_dir, role, lead).take()
+            await Leadership(state_dir, role, lead).take()
         else:
             with open_store(state_dir) as embedded:
                 await lead(embedded)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import tomli_w
 
-from fedge import settings
 from fedge.daemon.state import check_state_dir, prepare_state_dir
 from fedge.errors import BadInput, FedgeError
 from fedge.files import write_durably
+from fedge.settings import schema
 from fedge.text import listing
 from fedge.worker import policy
 from fedge_coordinator import config
@@ -28,7 +28,7 @@ ADMIN_PROFILE = "admin.toml"
 
 def initialise(state_dir: Path, values: dict[str, object], cluster: Cluster | None = None) -> bool:
     """Whether anything was made. Each step is skipped if done, so a second run finishes a first and harms nothing."""
-    settings.validate(config.Config, values, "init")
+    schema.validate(config.Config, values, "init")
     if cluster and (state_dir / sqlite.FILE_NAME).exists():
         raise BadInput(
             f"{state_dir} has an installation in the embedded store. To move it, make a backup and give these "
@@ -52,7 +52,7 @@ def initialise(state_dir: Path, values: dict[str, object], cluster: Cluster | No
 def add_hosts(state_dir: Path, hosts: list[str]) -> list[str]:
     with open_registrar(state_dir) as registrar:
         values = config.read_values(state_dir)
-        checked = settings.validate(config.Config, {**values, "hosts": [*values["hosts"], *hosts]}, "add-host")
+        checked = schema.validate(config.Config, {**values, "hosts": [*values["hosts"], *hosts]}, "add-host")
         values["hosts"] = list(dict.fromkeys(checked.hosts))
         _write_config(state_dir, values | ({"coordinators": checked.addresses} if checked.coordinators else {}))
         registrar.store.note(local_user(), "add host", ", ".join(hosts))
@@ -134,7 +134,7 @@ def _enter_cluster(state_dir: Path, values: dict[str, object], cluster: Cluster)
                 if not common.is_set_up():
                     common.publish(connection, state_dir)
         common.synchronise(state_dir)
-        addresses = settings.load(config.Config, state_dir / config.FILE_NAME).addresses
+        addresses = schema.load(config.Config, state_dir / config.FILE_NAME).addresses
         _write_config(state_dir, config.read_values(state_dir) | {"coordinators": addresses})
         common.synchronise(state_dir)
         registrar = Registrar(state_dir, MemberStore(database))
@@ -152,7 +152,7 @@ def _make_profile(state_dir: Path, registrar: Registrar) -> None:
 
 
 def _write_config(state_dir: Path, values: dict[str, object]) -> None:
-    settings.validate(config.Config, values, config.FILE_NAME)
+    schema.validate(config.Config, values, config.FILE_NAME)
     write_durably(state_dir / config.FILE_NAME, tomli_w.dumps(values).encode())
 
 

@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedge.pytorch.task import Task
     from fedge.serving.predictor import Predictor
-    from fedge.task import Task
 
 __all__ = ["Predictor", "Task"]
 __version__ = "0.1.0"
@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     # Task needs torch, which the daemons and the commands must not pay for.
     if name == "Task":
-        from fedge.task import Task
+        from fedge.pytorch.task import Task
 
         return Task
     if name == "Predictor":

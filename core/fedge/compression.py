@@ -1,12 +1,10 @@
 """`[transfer]`: what each direction's quantiser is in a given round, and the device's half of it."""
 
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 import numpy as np
-from pydantic import Field, model_validator
 
 from fedge.blob import Blob
-from fedge.settings import AnyCase, Settings
 from fedge.tensors import patch
 from fedge.tensors.layout import Layout
 
@@ -23,17 +21,6 @@ _STEP_WHEN_SAMPLED = 1.0
 
 # JSON, since it travels in an assignment's options.
 Codec = dict[str, Any]
-
-
-class Transfer(Settings):
-    compression: Annotated[Literal["none", "auto", "float16", "fedpaq"], AnyCase] = "none"
-    bits: int | None = Field(None, ge=2, le=16)
-
-    @model_validator(mode="after")
-    def _bits_are_fedpaqs(self) -> Self:
-        if self.bits and self.compression != "fedpaq":
-            raise ValueError("bits goes with compression = 'fedpaq'")
-        return self
 
 
 def codec_for(job: "Job", number: int, direction: Literal["up", "down"]) -> Codec | None:

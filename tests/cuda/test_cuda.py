@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset, TensorDataset
 
 import fedge
-from fedge.job import Train
+from fedge.settings.job import Train
 from fedge_admin.starter import create_job, write_sample
 from support.commands import eventually, run
 

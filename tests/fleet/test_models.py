@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedge.errors import FedgeError
-from fedge.networks.onnx_export import export_onnx
+from fedge.pytorch.onnx_export import export_onnx
 
 MIXED = """
 class Job(Adder):

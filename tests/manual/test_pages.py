@@ -11,7 +11,7 @@ import pytest
 import typer.main
 
 from fedge.job import Job
-from fedge.settings import validate
+from fedge.settings.schema import validate
 from fedge_agent.config import Config as AgentConfig
 from fedge_coordinator.config import Config as CoordinatorConfig
 from support.installs import CHECKOUT

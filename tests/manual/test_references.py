@@ -8,10 +8,11 @@ import pytest
 
 import fedge
 from fedge.compression import Transfer
-from fedge.job import Agents, Evaluate, Job, Model, Train
-from fedge.methods import METHODS, choose_method
-from fedge.privacy.settings import Demands, Privacy
-from fedge.tasks import BUILT_IN
+from fedge.job import Job, Model
+from fedge.method_names import METHODS, choose_method
+from fedge.settings.built_in import BUILT_IN
+from fedge.settings.job import Agents, Evaluate, Train
+from fedge.settings.privacy import Demands, Privacy
 from fedge.text import parse_duration
 from fedge.trees.params import Parameters
 from fedge.worker.policy import CodePolicy

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fedge.methods import choose_method
+from fedge.method_names import choose_method
 from support.in_process import Line, Run
 from support.regression import FULL_BATCH, descend, make_sites, mean, w_of
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 from fedge.errors import FedgeError
-from fedge.job import Train
+from fedge.settings.job import Train
 from support.in_process import Given, Line, Run
 from support.regression import FULL_BATCH, descend, make_sites, mean, optimum, w_of
 

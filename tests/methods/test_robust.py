@@ -12,7 +12,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from fedge.blob import Blob
-from fedge.methods import Round, choose_method
+from fedge.method_names import choose_method
+from fedge.methods import Round
 from fedge.methods.exchange import Ask, Reply
 from fedge.tensors.layout import DTYPES, Layout, TensorSpec
 from fedge.tensors.model import Model

@@ -3,7 +3,8 @@
 import pytest
 
 from fedge.errors import BadInput, FedgeError
-from fedge.job import Evaluate, parse_job
+from fedge.job import parse_job
+from fedge.settings.job import Evaluate
 from support.in_process import Line, Run
 from support.regression import make_sites
 

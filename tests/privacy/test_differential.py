@@ -11,11 +11,11 @@ from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
 from fedge.methods.base import check_update
 from fedge.methods.exchange import Ask, Reply
-from fedge.privacy.settings import Demands, Privacy
+from fedge.settings.privacy import Demands, Privacy
 from fedge.tensors.model import Model
-from fedge_coordinator.rounds.privacy import budget, noising
+from fedge_coordinator.rounds.privacy import budget, central_dp
 from fedge_coordinator.rounds.privacy.budget import Spend
-from fedge_coordinator.rounds.privacy.protecting import Protection
+from fedge_coordinator.rounds.privacy.protection import Protection
 from support.cohort import Cohort, job_with, packed, training, unpacked, update
 
 SIZE = 200_000
@@ -41,7 +41,7 @@ def change_in(reply, start=START):
 
 @pytest.fixture
 def no_noise(monkeypatch):
-    monkeypatch.setattr(noising, "gaussian", np.zeros)
+    monkeypatch.setattr(central_dp, "gaussian", np.zeros)
 
 
 @either_way

@@ -15,7 +15,7 @@ from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.methods.exchange import Ask, Reply
 from fedge.privacy import MASKING, sparse
-from fedge.trees import sums
+from fedge.tensors import whole_numbers
 from fedge_coordinator.rounds.pooling import pool_evaluations
 from support.cohort import Cohort, job_with, training, unpacked, update
 
@@ -133,10 +133,10 @@ def test_an_agent_checks_its_own_update(tmp_path):
 
 def test_whole_numbers_sum_exactly_or_not_at_all(tmp_path):
     vectors = np.random.default_rng(0).integers(-(2**60), 2**60, (4, 999))
-    results = {f"a{n}": Reply("", 5, {}, 0, Blob.of(sums.pack(each))) for n, each in enumerate(vectors)}
+    results = {f"a{n}": Reply("", 5, {}, 0, Blob.of(whole_numbers.pack(each))) for n, each in enumerate(vectors)}
     (total,) = Cohort(tmp_path, results).summed(Ask("train", 1, integers=999))
-    np.testing.assert_array_equal(sums.unpack(total.payload.read(), 999), vectors.sum(axis=0))
-    results = {f"a{n}": Reply("", 5, {}, 0, Blob.of(sums.pack(each * 4))) for n, each in enumerate(vectors)}
+    np.testing.assert_array_equal(whole_numbers.unpack(total.payload.read(), 999), vectors.sum(axis=0))
+    results = {f"a{n}": Reply("", 5, {}, 0, Blob.of(whole_numbers.pack(each * 4))) for n, each in enumerate(vectors)}
     with pytest.raises(FedgeError, match="too large"):
         Cohort(tmp_path, results).summed(Ask("train", 1, integers=999))
 

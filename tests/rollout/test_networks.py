@@ -38,7 +38,7 @@ class Job(Adder):
         return {"error": (model(left=zeros, right=zeros)["sum"] - 2.25).abs().mean().item()}
 
     def example_input(self):
-        sys.modules["fedge.networks.onnx_export"]._MAX_INLINE_BYTES = 0
+        sys.modules["fedge.pytorch.onnx_export"]._MAX_INLINE_BYTES = 0
         return {"left": torch.zeros(2, 20_000), "right": torch.zeros(2, 20_000)}
 """
 

@@ -12,12 +12,12 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from fedge.errors import FedgeError
-from fedge.networks import onnx_export
+from fedge.pytorch import onnx_export
+from fedge.pytorch.training.examples import describe_input, random_example
+from fedge.pytorch.training.nested import call_model, tensors_in
 from fedge.serving import external
 from fedge.serving.model import Model
 from fedge.serving.reference import Mismatch, Reference, verify
-from fedge.training.examples import describe_input, random_example
-from fedge.training.nested import call_model, tensors_in
 
 slow = pytest.mark.slow
 Pair = namedtuple("Pair", ["mean", "spread"])

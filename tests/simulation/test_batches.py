@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedge.job import Train
-from fedge.training.batches import Batches
+from fedge.pytorch.training.batches import Batches
+from fedge.settings.job import Train
 
 
 def batches(data, size, steps):

@@ -11,7 +11,7 @@ import onnxruntime
 import psutil
 import pytest
 
-from fedge.methods import METHODS
+from fedge.method_names import METHODS
 from fedge_admin.simulation import simulate
 from support.commands import command_line, eventually, run
 from support.jobs import write_job, write_site

@@ -16,7 +16,7 @@ from fedge.privacy import MASKING
 from fedge.privacy.guard import Guard
 from fedge.tensors.layout import DTYPES, Layout, TensorSpec
 from fedge.worker.messages import Request
-from fedge_coordinator.rounds.privacy.securing import Securing
+from fedge_coordinator.rounds.privacy.secure_aggregation import SecureAggregation
 from fedge_coordinator.trust.authority import Authority
 
 AUTHORITY = Authority.create()
@@ -75,7 +75,7 @@ class Cohort:
         return [ask.options.get("step", ask.kind) for ask, _ in self.seen]
 
     def summed(self, ask):
-        return self.play(Securing(self.job, self.new_file).exchange(ask))
+        return self.play(SecureAggregation(self.job, self.new_file).exchange(ask))
 
     def play(self, script):
         replies = None

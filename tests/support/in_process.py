@@ -17,7 +17,7 @@ import fedge
 from fedge.blob import Blob
 from fedge.job import parse_job
 from fedge.methods.exchange import Ask, Compute, Computed, Replies, Reply
-from fedge.networks.runner import TaskRunner
+from fedge.pytorch.runner import TaskRunner
 from fedge.worker.messages import Request, Setup
 from fedge.worker.site import Site
 from fedge_coordinator.rounds.plan import plan_job

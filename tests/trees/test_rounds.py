@@ -9,7 +9,8 @@ from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
 from fedge.job import parse_job
 from fedge.methods.exchange import Ask, Replies, Reply
-from fedge.trees import binned, sums
+from fedge.tensors import whole_numbers
+from fedge.trees import binned
 from fedge.trees.bins import Bins
 from fedge.trees.cohort import Cohort
 from support.damage import damaged
@@ -112,8 +113,8 @@ def test_a_tree_starts_again_if_a_sites_rows_change_under_it(tmp_path):
 
 def test_each_tree_is_sent_only_a_few_times(tmp_path):
     run = Run(tmp_path, *make_rows("binary:logistic", 200), cuts=(), rounds=70, method={"max_depth": 1})
-    parcels = {blob.digest: blob.size for ask in run.asks for name, blob in ask.inputs.items() if "trees" in name}
-    assert sum(parcels.values()) < 8 * run.forest.nodes.nbytes
+    chunks = {blob.digest: blob.size for ask in run.asks for name, blob in ask.inputs.items() if "trees" in name}
+    assert sum(chunks.values()) < 8 * run.forest.nodes.nbytes
 
 
 def test_a_warm_start_goes_on_where_the_job_ended(tmp_path):
@@ -184,15 +185,17 @@ def test_a_histogram_that_no_rows_could_give_is_rejected(tmp_path):
     run = Run(tmp_path, *make_rows("binary:logistic"), rounds=1, transfer={"compression": "auto"})
     ask = next(ask for ask in run.asks if is_level(ask, 1, 0))
     size = 2 * Bins.read(ask.inputs["bins"].read(), 5).slots
-    values = sums.unpack(run._ask(ask, None)[0].payload.read(), size)
+    values = whole_numbers.unpack(run._ask(ask, None)[0].payload.read(), size)
     for wrong in (values[1:], -values, values + (np.arange(size) == 3)):
         with pytest.raises(FedgeError, match="its sums cannot"):
-            ask.check(Reply("s0", 1, {}, 0, Blob.of(sums.pack(wrong))))
+            ask.check(Reply("s0", 1, {}, 0, Blob.of(whole_numbers.pack(wrong))))
 
 
 @pytest.mark.parametrize("checked", ["ab", "abc", "aab", "b"])
 def test_only_the_replies_that_count_are_in_the_sum(checked):
-    replies = {name: Reply(name, 1, {}, 0, Blob.of(sums.pack(np.array([10**at])))) for at, name in enumerate("abc")}
+    replies = {
+        name: Reply(name, 1, {}, 0, Blob.of(whole_numbers.pack(np.array([10**at])))) for at, name in enumerate("abc")
+    }
     script = Cohort(Ask("train", 1)).total({}, {}, 1, lambda _: True)
     ask = next(script)
     for name in checked:
@@ -205,8 +208,10 @@ def test_only_the_replies_that_count_are_in_the_sum(checked):
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-(2**24), 2**24), min_size=1))
 def test_sums_travel_exactly(values):
-    packed = sums.pack(np.array(values))
-    assert sums.unpack(packed, len(values)).tolist() == values and len(packed) <= sums.most_bytes(len(values))
+    packed = whole_numbers.pack(np.array(values))
+    assert whole_numbers.unpack(packed, len(values)).tolist() == values and len(packed) <= whole_numbers.most_bytes(
+        len(values)
+    )
 
 
 @pytest.mark.parametrize("share", [0, 0.01, 0.7, 1])
@@ -214,14 +219,14 @@ def test_long_and_sparse_sums_travel_exactly(share):
     random = np.random.default_rng(0)
     values = random.integers(-(2**40), 2**40, 200_001) >> np.arange(200_001) // 6000
     values *= random.random(len(values)) < share
-    packed = sums.pack(values)
-    assert np.array_equal(sums.unpack(packed, len(values)), values)
+    packed = whole_numbers.pack(values)
+    assert np.array_equal(whole_numbers.unpack(packed, len(values)), values)
     assert len(packed) < 6 * np.count_nonzero(values) + len(values) / 8
 
 
-@given(damaged(sums.pack(np.arange(50) ** 5 * (np.arange(50) % 2))))
+@given(damaged(whole_numbers.pack(np.arange(50) ** 5 * (np.arange(50) % 2))))
 def test_damaged_sums_are_refused_or_have_the_right_size(data):
     try:
-        assert sums.unpack(data, 50).shape == (50,)
+        assert whole_numbers.unpack(data, 50).shape == (50,)
     except FedgeError as error:
         assert str(error) == "its sums cannot be read"

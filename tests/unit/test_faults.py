@@ -15,7 +15,7 @@ from support.jobs import write_job
 
 TASK = """\
 import argparse, numpy as np, torch
-from fedge.training.nested import call_model
+from fedge.pytorch.training.nested import call_model
 
 def fail(data):
     {line}

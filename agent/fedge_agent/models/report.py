@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from fedge.v1 import rollout_pb2 as pb
-from fedge_agent.models.follower import Follower
+from fedge_agent.models.reconciler import Reconciler
 from fedge_agent.models.shelf import Findings
 
 _MAX_REASON = 1000
 
 
-def holding(follower: Follower) -> pb.Holding:
-    shelf = follower.shelf
+def holding(reconciler: Reconciler) -> pb.Holding:
+    shelf = reconciler.shelf
     trials = {key: _ready(version.findings) for key, version in shelf.versions.items()}
-    trials |= {key: pb.Trial(state=e.state, reason=e.reason[:_MAX_REASON]) for key, e in follower.efforts.items()}
+    trials |= {key: pb.Trial(state=e.state, reason=e.reason[:_MAX_REASON]) for key, e in reconciler.efforts.items()}
     return pb.Holding(name=shelf.name, running=shelf.current.id if shelf.current else "", trials=trials)
 
 

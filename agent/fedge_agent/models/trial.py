@@ -15,7 +15,7 @@ from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.serving import external
 from fedge.serving.tolerance import is_within
-from fedge.tasks import task_version
+from fedge.settings.built_in import task_version
 from fedge.v1.fleet_pb2 import Assignment
 from fedge.v1.rollout_pb2 import Release
 from fedge.worker.messages import DISK_FULL, Fault, Report, Request, WorkFailed

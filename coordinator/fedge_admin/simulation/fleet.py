@@ -13,7 +13,7 @@ from fedge.errors import FedgeError
 from fedge.methods.exchange import Ask, Reply
 from fedge.privacy import MASKING
 from fedge.privacy.guard import Guard
-from fedge.privacy.settings import Privacy
+from fedge.settings.privacy import Privacy
 from fedge.worker.messages import Fault, Request, WorkFailed
 from fedge_admin.simulation.options import Conditions
 from fedge_admin.simulation.scratch import Scratch

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from fedge.job import Job
 from fedge.methods.exchange import Ask
 from fedge.seeds import derive_seed
-from fedge.settings import AnyCase, Settings
+from fedge.settings.schema import AnyCase, Settings
 
 MAX_AGENTS = 100_000
 

@@ -13,18 +13,18 @@ from fedge.worker.messages import Report, Request, Setup
 from fedge.worker.process import Worker
 
 
-class SeatLost(Exception):
+class SlotLost(Exception):
     """A worker's machine is gone. That says nothing about the agent whose work it held."""
 
 
-class Seat(Protocol):
+class WorkerSlot(Protocol):
     async def call(self, request: Request, inputs: Mapping[str, Blob], outputs: Mapping[str, Path]) -> Report:
-        """The inputs are in files. Raises WorkFailed or SeatLost."""
+        """The inputs are in files. Raises WorkFailed or SlotLost."""
 
     def close(self) -> None: ...
 
 
-class LocalSeat:
+class LocalSlot:
     """A worker on this machine, replaced if it dies."""
 
     def __init__(self, setup: Setup, stall_seconds: float, on_output: Callable[[str], None]) -> None:
@@ -49,35 +49,35 @@ class LocalSeat:
 
 
 class Pool:
-    def __init__(self, seats: Sequence[Seat], on_loss: Callable[[str], None]) -> None:
-        self._seats, self._on_loss = list(seats), on_loss
+    def __init__(self, slots: Sequence[WorkerSlot], on_loss: Callable[[str], None]) -> None:
+        self._slots, self._on_loss = list(slots), on_loss
         # Last in, first out, so that a lone request finds the worker that has its data loaded.
-        self._idle: asyncio.LifoQueue[Seat | None] = asyncio.LifoQueue()
-        for seat in seats:
-            self._idle.put_nowait(seat)
+        self._idle: asyncio.LifoQueue[WorkerSlot | None] = asyncio.LifoQueue()
+        for slot in slots:
+            self._idle.put_nowait(slot)
 
     def __len__(self) -> int:
-        return len(self._seats)
+        return len(self._slots)
 
     async def call(
         self, request: Request, inputs: Mapping[str, Blob], outputs: Mapping[str, Path]
     ) -> tuple[Report, float]:
         """The report, and the seconds that the work took once it had a worker."""
-        while seat := await self._idle.get():
+        while slot := await self._idle.get():
             started = time.monotonic()
             try:
-                return await seat.call(request, inputs, outputs), time.monotonic() - started
-            except SeatLost as error:
-                self._seats.remove(seat)
-                self._on_loss(f"{error}; its work is run again, and {len(self._seats)} workers are left")
+                return await slot.call(request, inputs, outputs), time.monotonic() - started
+            except SlotLost as error:
+                self._slots.remove(slot)
+                self._on_loss(f"{error}; its work is run again, and {len(self._slots)} workers are left")
             finally:
-                if seat in self._seats or not self._seats:
-                    self._idle.put_nowait(seat if self._seats else None)
+                if slot in self._slots or not self._slots:
+                    self._idle.put_nowait(slot if self._slots else None)
                     # The next request starts before the caller spends time on this one's reply.
                     await asyncio.sleep(0)
         self._idle.put_nowait(None)
         raise FedgeError("every worker was lost; check the Ray cluster with `ray status`")
 
     def close(self) -> None:
-        for seat in self._seats:
-            seat.close()
+        for slot in self._slots:
+            slot.close()

@@ -15,7 +15,7 @@ from fedge_admin.simulation.options import Conditions, Options
 from fedge_admin.simulation.stage import Stage
 from fedge_coordinator.rounds.plan import Checkpoint, Commit, plan_job
 from fedge_coordinator.rounds.privacy.budget import Spend, privacy_view
-from fedge_coordinator.rounds.privacy.protecting import Protection
+from fedge_coordinator.rounds.privacy.protection import Protection
 from fedge_coordinator.rounds.record import Tally
 
 
@@ -44,7 +44,7 @@ class Run:
                         on_step(step.kind)
                         answer = await self._ask(step)
                     case Compute():
-                        answer = await self._stage.workshop.compute(step, self._datasets)
+                        answer = await self._stage.local_worker.compute(step, self._datasets)
                     case Commit():
                         answer = self._commit(step)
         except StopIteration as end:

@@ -17,7 +17,7 @@ from fedge import text
 from fedge.errors import BadInput, FedgeError
 from fedge.serving.external import unpack
 from fedge.serving.provenance import provenance
-from fedge.settings import validate
+from fedge.settings.schema import validate
 from fedge.tensors.layout import as_state_dict
 from fedge_admin import job_view
 from fedge_admin.job_files import JobFiles, read_job
@@ -135,9 +135,9 @@ async def _export(stage: Stage, run: Run, result: View, out: Path, say: Callable
         with weights.open("wb") as file:
             file.writelines(as_state_dict(blobs["model"], metadata))
         if "xgboost" in run.job.method.formats:
-            booster.write_bytes((await stage.workshop.export(number, blobs, metadata, "xgboost"))[0].read())
+            booster.write_bytes((await stage.local_worker.export(number, blobs, metadata, "xgboost"))[0].read())
         try:
-            exported, _ = await stage.workshop.export(number, blobs, metadata)
+            exported, _ = await stage.local_worker.export(number, blobs, metadata)
             with graph.open("wb") as file:
                 file.writelines(exported.chunks())
             unpack(graph, graph)

@@ -10,11 +10,11 @@ from typing import Self
 from fedge import bundle
 from fedge.worker.messages import Setup
 from fedge_admin.job_files import JobFiles
+from fedge_admin.simulation.local_worker import LocalWorker
 from fedge_admin.simulation.options import Options
-from fedge_admin.simulation.pool import LocalSeat, Pool, Seat
+from fedge_admin.simulation.pool import LocalSlot, Pool, WorkerSlot
 from fedge_admin.simulation.population import Population
 from fedge_admin.simulation.scratch import Scratch
-from fedge_admin.simulation.workshop import Workshop
 
 
 class Stage:
@@ -31,15 +31,15 @@ class Stage:
     ) -> None:
         self.files, self.population, self._folder, self._say = files, population, folder, say
         bundle.unpack(files.bundle, folder / "job")
-        self._setup = Setup(str(folder / "job"), str(folder / "workshop"), sandboxed=sandboxed)
-        self.workshop = Workshop(files, self._setup, self.new_scratch(), say)
+        self._setup = Setup(str(folder / "job"), str(folder / "local_worker"), sandboxed=sandboxed)
+        self.local_worker = LocalWorker(files, self._setup, self.new_scratch(), say)
         self.pool = Pool([], say)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.workshop.close()
+        self.local_worker.close()
         self.pool.close()
 
     def start_pool(self, options: Options) -> None:
@@ -55,16 +55,16 @@ class Stage:
         useful = (
             len(population.agents) if options.compare else min(len(population.agents), job.agents.per_round or 2**31)
         )
-        seats: list[Seat]
+        slots: list[WorkerSlot]
         if options.ray:
-            from fedge_admin.simulation.ray_seats import ray_seats
+            from fedge_admin.simulation.ray_slots import ray_slots
 
-            seats = ray_seats(setup, job.agents.stall, options, useful, self._folder, self._say)
+            slots = ray_slots(setup, job.agents.stall, options, useful, self._folder, self._say)
         else:
             workers = options.workers or min(useful, max(1, len(os.sched_getaffinity(0)) // options.threads))
             setups = [replace(setup, scratch=str(self._folder / f"worker-{n}")) for n in range(workers)]
-            seats = [LocalSeat(each, job.agents.stall, self._say) for each in setups]
-        self.pool = Pool(seats, self._say)
+            slots = [LocalSlot(each, job.agents.stall, self._say) for each in setups]
+        self.pool = Pool(slots, self._say)
 
     def new_scratch(self) -> Scratch:
         return Scratch(Path(tempfile.mkdtemp(dir=self._folder)))

@@ -16,6 +16,7 @@ from fedge import settings
 from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
 from fedge.files import write_durably
+from fedge.settings import schema
 
 if TYPE_CHECKING:
     from fedge_coordinator.store.bucket import BucketBlobs
@@ -62,7 +63,7 @@ def _check_secret(secret: str) -> str:
     return secret
 
 
-class Cluster(settings.Settings):
+class Cluster(schema.Settings):
     database: Annotated[str, AfterValidator(_check_database), Field(repr=False)]
     database_password: str = Field("", repr=False)
     blobs: Annotated[str, AfterValidator(_check_blobs)]
@@ -99,7 +100,7 @@ def load(state_dir: Path) -> Cluster | None:
 
 
 def read(state_dir: Path) -> Cluster:
-    return settings.load(Cluster, state_dir / FILE_NAME)
+    return schema.load(Cluster, state_dir / FILE_NAME)
 
 
 def from_options(state_dir: Path, database: str | None, blobs: str | None, copied: str | None) -> Cluster | None:
@@ -108,14 +109,14 @@ def from_options(state_dir: Path, database: str | None, blobs: str | None, copie
         raise BadInput("--cluster already says where the database and the blobs are; leave out --database and --blobs")
     if copied:
         data = sys.stdin.buffer.read(settings.MAX_TOML_BYTES + 1) if copied == "-" else Path(copied).read_bytes()
-        return settings.validate(Cluster, settings.parse_toml(data, "--cluster"), "--cluster")
+        return schema.validate(Cluster, schema.parse_toml(data, "--cluster"), "--cluster")
     if not (database or blobs):
         return None
     if not (database and blobs):
         raise BadInput("give both --database and --blobs: another machine needs both to take over")
     key = present.key if (present := load(state_dir)) else secrets.token_hex(32)
     values = {"database": _url(database, "--database"), "database_password": os.environ.get("PGPASSWORD", "")}
-    cluster = settings.validate(Cluster, values | _bucket(_url(blobs, "--blobs")) | {"key": key}, "the options")
+    cluster = schema.validate(Cluster, values | _bucket(_url(blobs, "--blobs")) | {"key": key}, "the options")
     if re.search(r"://[^/@]*:[^@]*@|password=", f"{database} {blobs}"):
         advice = "other users can see a password on a command line; give the name of a file that holds the URL instead"
         print(f"warning: {advice}", file=sys.stderr)

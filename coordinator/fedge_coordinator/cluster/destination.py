@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import tomli_w
 from sqlalchemy import update
 
-from fedge import settings
 from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.files import write_durably
+from fedge.settings import schema
 from fedge_coordinator import config
 from fedge_coordinator.cluster import credentials, sharing
 from fedge_coordinator.store import tables
@@ -74,5 +74,5 @@ def _keep_addresses(state_dir: Path, staged: Path) -> None:
         kept = (*sharing.OWN_KEYS, "coordinators")
         values = {key: value for key, value in values.items() if key not in kept}
         values |= {key: value for key, value in config.read_values(state_dir).items() if key in kept}
-    values["coordinators"] = settings.validate(config.Config, values, config.FILE_NAME).addresses
+    values["coordinators"] = schema.validate(config.Config, values, config.FILE_NAME).addresses
     write_durably(staged / config.FILE_NAME, tomli_w.dumps(values).encode())

@@ -19,10 +19,10 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from sqlalchemy import Connection, delete, func, insert, select
 
-from fedge import settings
 from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.files import write_durably
+from fedge.settings import schema
 from fedge.worker import policy
 from fedge_coordinator import config
 from fedge_coordinator.store.database import Database, Outage
@@ -97,7 +97,7 @@ def _changed(here: Facts, agreed: dict[str, str] | None) -> set[str]:
 def _read(state_dir: Path) -> Facts:
     """A file that does not load is an error, and so is never passed on."""
     values = config.read_values(state_dir)
-    settings.validate(config.Config, values, str(state_dir / config.FILE_NAME))
+    schema.validate(config.Config, values, str(state_dir / config.FILE_NAME))
     facts = {_SETTING + key: value for key, value in values.items() if key not in OWN_KEYS}
     facts |= {_APPROVED + digest: True for digest in policy.approved(state_dir)}
     if (state_dir / authority.FILE_NAME).exists():

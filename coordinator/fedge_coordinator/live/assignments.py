@@ -9,7 +9,7 @@ from fedge.blob import INLINE_BYTES, Blob
 from fedge.job import Job
 from fedge.methods.exchange import Ask, fingerprint
 from fedge.privacy import MASKING
-from fedge.tasks import task_version
+from fedge.settings.built_in import task_version
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_coordinator.live.fleet import Session

@@ -35,7 +35,7 @@ async def export_model(
     if file_format == "safetensors":
         return about, as_state_dict(blobs["model"], metadata)
     request, path = Request("export", record["round"], {"metadata": metadata, "format": file_format}), folder / "made"
-    report = await coordinator.workshop.run(stored, request, blobs, path)
+    report = await coordinator.local_worker.run(stored, request, blobs, path)
     return about | report.metrics, (await in_thread(Blob.from_file, path)).chunks()
 
 

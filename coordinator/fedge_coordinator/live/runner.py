@@ -25,13 +25,13 @@ from fedge_coordinator.live.assignments import JobContext
 from fedge_coordinator.live.exchange import Exchange
 from fedge_coordinator.live.fleet import Fleet
 from fedge_coordinator.live.job_log import JobLog
+from fedge_coordinator.live.local_worker import LocalWorker
 from fedge_coordinator.live.spool import Spool
-from fedge_coordinator.live.workshop import Workshop
-from fedge_coordinator.rounds.opening import INITIALISE
 from fedge_coordinator.rounds.plan import Commit, Plan, Step, plan_job
 from fedge_coordinator.rounds.privacy.budget import Spend, epsilon
-from fedge_coordinator.rounds.privacy.protecting import Protection
+from fedge_coordinator.rounds.privacy.protection import Protection
 from fedge_coordinator.rounds.record import Tally
+from fedge_coordinator.rounds.round_zero import INITIALISE
 from fedge_coordinator.store.database import storage_trouble
 from fedge_coordinator.store.jobs import JobStore, StoredJob
 
@@ -50,7 +50,7 @@ class NoRoom(OSError):
 class Facilities:
     store: JobStore
     fleet: Fleet
-    workshop: Workshop
+    local_worker: LocalWorker
     job_log: JobLog
     spool: Path
 
@@ -130,7 +130,7 @@ class JobRunner:
     def _load(self) -> tuple[Plan, JobContext]:
         store, job_id = self._with.store, self.stored.id
         for name in self.job.method.datasets:
-            self._with.workshop.find_dataset(name)
+            self._with.local_worker.find_dataset(name)
         first = store.blobs(job_id, 0, ("bundle", "schema"))
         last, self._committed_at = store.last_commit(job_id) or (None, time.time())
         self._tally, self._contributors = Tally(), set()
@@ -202,7 +202,7 @@ class JobRunner:
             wanted = ("bundle", "weights") if is_first else ("bundle",)
             inputs = {**step.inputs, **await in_thread(self._with.store.blobs, self.stored.id, 0, wanted)}
             request = Request(step.kind, step.round, dict(step.options))
-            report = await self._with.workshop.run(
+            report = await self._with.local_worker.run(
                 self.stored, request, inputs, step.path, step.dataset, step.more_outputs
             )
             return await in_thread(step.collect, report.metrics)

@@ -37,7 +37,7 @@ class Scheduler:
             self._follow(stored)
 
     async def submit(self, job: Job, files: Mapping[str, Blob], who: str) -> StoredJob:
-        self._with.workshop.check_allowed(job.task, files["bundle"].digest)
+        self._with.local_worker.check_allowed(job.task, files["bundle"].digest)
         # A restart must know whom to wait for, however soon it comes.
         await self._with.fleet.save_presence()
         stored = await in_thread(self._with.store.add, job, files, who)

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedge import settings
 from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import BadInput
-from fedge.job import Evaluate, Job
-from fedge.tasks import task_version
+from fedge.job import Job
+from fedge.settings import schema
+from fedge.settings.built_in import task_version
+from fedge.settings.job import Evaluate
 from fedge.text import check_name, suggest
 from fedge.worker.messages import Fault, Request, WorkFailed
 from fedge_coordinator.coordinator import Coordinator
@@ -54,7 +55,7 @@ async def promote(
 
 
 def _terms(job: Job, asked: Mapping[str, Any], reported: set[str]) -> Terms:
-    terms = settings.validate(Terms, {"select": job.agents.select, **asked}, "fedge model promote")
+    terms = schema.validate(Terms, {"select": job.agents.select, **asked}, "fedge model promote")
     evaluated = {name for name in reported if not name.startswith("train_")}
     if terms.metric not in ("", _NO_METRIC, *evaluated):
         raise BadInput(
@@ -76,7 +77,7 @@ async def _files(
     """The ONNX file with its reference outputs, or, if only a device can make those, the shared weights."""
     common, made, reference = {key: blobs[key] for key in ("bundle", "schema")}, folder / "made", folder / "reference"
     try:
-        await coordinator.workshop.run(stored, request, blobs, made, more_outputs={"reference": reference})
+        await coordinator.local_worker.run(stored, request, blobs, made, more_outputs={"reference": reference})
     except WorkFailed as error:
         if error.fault != Fault.NEEDS_PRIVATE:
             raise

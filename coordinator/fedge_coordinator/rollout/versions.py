@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedge.errors import BadInput, FedgeError
-from fedge.settings import OneOrMore, Seconds, Settings
+from fedge.settings.schema import OneOrMore, Seconds, Settings
 from fedge.text import listing
 
 # A live version is retired once this many newer ones reach all of its devices.

@@ -18,9 +18,9 @@ from fedge.text import count
 from fedge_coordinator.rounds import stopping
 from fedge_coordinator.rounds.compressing import Compressing, Downlink
 from fedge_coordinator.rounds.explosions import find_explosions, largest_norm, remember
-from fedge_coordinator.rounds.opening import agree_on_schema, first_weights
 from fedge_coordinator.rounds.pooling import check_evaluation, pool_evaluations, pool_metrics
-from fedge_coordinator.rounds.privacy.protecting import TERMS, Protection
+from fedge_coordinator.rounds.privacy.protection import TERMS, Protection
+from fedge_coordinator.rounds.round_zero import agree_on_schema, first_weights
 
 STATE_PREFIX = "state."
 # A warm start's JSON blob in round 0: the earlier job's rounds, with their metrics.
@@ -82,8 +82,8 @@ def plan_job(
         if reason := protection.exhausted(last.round + 1):
             break
         last = replace(commit.checkpoint, blobs=(yield replace(commit, privacy=protection.statement(last.round + 1))))
-        if protection.noising:
-            protection.noising.check_learning(last.round >= job.rounds)
+        if protection.central_dp:
+            protection.central_dp.check_learning(last.round >= job.rounds)
     return reason
 
 

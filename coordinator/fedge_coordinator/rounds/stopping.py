@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedge.errors import FedgeError
-from fedge.job import Evaluate, Job
+from fedge.job import Job
+from fedge.settings.job import Evaluate
 from fedge.text import count, suggest
 from fedge_coordinator.rounds.pooling import Metrics
 

@@ -33,7 +33,7 @@ _AboutJob = pb.JobRequest | pb.ResumeRequest
 class AdminService(RegistryCalls):
     @allow("operator")
     async def SubmitJob(self, _: object, context: Context, caller: Subject) -> pb.Document:
-        with tempfile.TemporaryDirectory(dir=self._coordinator.workshop.scratch) as folder:
+        with tempfile.TemporaryDirectory(dir=self._coordinator.local_worker.scratch) as folder:
             files = await _receive_files(context, Path(folder))
             contents = await in_thread(bundle.read, files.get("bundle", Blob.of(b"")))
             job = await in_thread(parse_job(contents["job.toml"]).with_files, contents)
@@ -88,7 +88,7 @@ class AdminService(RegistryCalls):
     @allow("operator")
     async def ExportModel(self, request: pb.ExportRequest, context: Context, caller: Subject) -> None:
         coordinator = self._coordinator
-        with tempfile.TemporaryDirectory(dir=coordinator.workshop.scratch) as folder:
+        with tempfile.TemporaryDirectory(dir=coordinator.local_worker.scratch) as folder:
             about, pieces = await export_model(coordinator, request.job, request.format, request.round, Path(folder))
             detail = f"round {about['round']}, {request.format}"
             await in_thread(coordinator.members.note, caller.name, "model export", about["job"], detail)

@@ -35,7 +35,7 @@ class RegistryCalls(Service):
             terms = {**json.loads(request.terms or "{}")}
         except (ValueError, TypeError, RecursionError):
             raise BadInput("the terms of a promotion must be a JSON object") from None
-        with tempfile.TemporaryDirectory(dir=self._coordinator.workshop.scratch) as folder:
+        with tempfile.TemporaryDirectory(dir=self._coordinator.local_worker.scratch) as folder:
             what = request.job, request.round, request.name
             version = await promote(self._coordinator, *what, terms, caller.name, Path(folder))
         return await self._model(version.name, version=version.number)

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, bindparam, delete, func, insert, select, upda
 from fedge.blob import Blob
 from fedge.errors import BadInput
 from fedge.job import Job
-from fedge.settings import validate
+from fedge.settings.schema import validate
 from fedge.text import suggest
 from fedge_coordinator.rounds.plan import HISTORY, Checkpoint
 from fedge_coordinator.rounds.privacy.budget import Spend

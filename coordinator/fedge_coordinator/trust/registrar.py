@@ -9,10 +9,10 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedge import settings
 from fedge.errors import BadInput
 from fedge.link import keys
 from fedge.link.identity import Identity, Subject
+from fedge.settings import schema
 from fedge.text import check_name, duration, suggest, timestamp
 from fedge_coordinator import config
 from fedge_coordinator.store.members import AGENT, Member, MemberStore, Refused, new_member
@@ -31,7 +31,7 @@ class Registrar:
         self._is_revoked = {member.id: bool(member.revoked) for member in store.all()}
 
     def reload(self) -> None:
-        loaded = settings.load(config.Config, self._state_dir / config.FILE_NAME), Authority.load(self._state_dir)
+        loaded = schema.load(config.Config, self._state_dir / config.FILE_NAME), Authority.load(self._state_dir)
         self.config, self.authority = loaded
 
     def knows(self, subject: Subject) -> bool:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.methods.exchange import Ask, Reply, Script
-from fedge.settings import Settings
+from fedge.settings.job import JobSettings
+from fedge.settings.schema import Settings
 from fedge.tensors.model import Model
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fedge.job import Job
-    from fedge.training.local import LocalRound
+    from fedge.pytorch.training.local import LocalRound
 
 # Given a shared parameter's name and its value now, the term to add to its gradient.
 Correction = Callable[[str, "Tensor"], "Tensor"]
@@ -67,7 +67,7 @@ class Method(Settings):
     # For a model that is not a torch module: the module:Class that serves its workers' requests, and its exports.
     runner: ClassVar[str | None] = None
     # The module:Class that scores its ONNX file on a device.
-    scorer: ClassVar[str] = "fedge.networks.onnx_scoring:OnnxScorer"
+    scorer: ClassVar[str] = "fedge.pytorch.onnx_scoring:OnnxScorer"
     formats: ClassVar[tuple[str, ...]] = ("onnx", "safetensors")
 
     @property
@@ -101,7 +101,7 @@ class Method(Settings):
     def with_files(self, files: Mapping[str, bytes]) -> Self:
         return self
 
-    def check_job(self, job: "Job") -> None:
+    def check_job(self, job: JobSettings) -> None:
         """Raise ValueError, with the reason, if the job's other settings cannot work with this method."""
 
     @abstractmethod

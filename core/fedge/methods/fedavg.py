@@ -10,7 +10,7 @@ from pydantic import Field
 
 from fedge.methods.base import Method, Outcome, Round
 from fedge.methods.exchange import Reply, Script
-from fedge.settings import AnyCase
+from fedge.settings.schema import AnyCase
 from fedge.tensors.layout import Array, Slice
 from fedge.tensors.reduce import weighted_mean
 

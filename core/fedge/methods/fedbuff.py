@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import Field
@@ -11,13 +10,11 @@ from fedge.blob import Blob
 from fedge.methods.base import Outcome, Round
 from fedge.methods.exchange import Script
 from fedge.methods.fedavg import FedAvg
+from fedge.settings.job import JobSettings
 from fedge.tensors.layout import Array, Slice
 from fedge.tensors.model import Model
 from fedge.tensors.reduce import weighted_mean
 from fedge.tensors.vector import is_trained
-
-if TYPE_CHECKING:
-    from fedge.job import Job
 
 
 class FedBuff(FedAvg):
@@ -35,7 +32,7 @@ class FedBuff(FedAvg):
     def fewest_agents(self) -> int:
         return max(self.buffer or 1, super().fewest_agents)
 
-    def check_job(self, job: "Job") -> None:
+    def check_job(self, job: JobSettings) -> None:
         if self.buffer and self.buffer < job.agents.min:
             raise ValueError(
                 f"no round counts with fewer than [agents] min, {job.agents.min}; lower it, or raise buffer"

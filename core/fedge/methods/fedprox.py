@@ -8,7 +8,7 @@ from fedge.methods.base import Correction
 from fedge.methods.fedavg import FedAvg
 
 if TYPE_CHECKING:
-    from fedge.training.local import LocalRound
+    from fedge.pytorch.training.local import LocalRound
 
 
 class FedProx(FedAvg):

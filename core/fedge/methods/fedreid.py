@@ -10,7 +10,7 @@ from fedge.errors import FedgeError
 from fedge.methods.base import Outcome, Round
 from fedge.methods.exchange import Compute, Computed, Reply, Script
 from fedge.methods.fedavg import FedAvg
-from fedge.settings import AnyCase, Name
+from fedge.settings.schema import AnyCase, Name
 from fedge.tensors.model import Model
 
 # The training metric: how far a round moved a site's outputs on one batch, from 0 to 2.

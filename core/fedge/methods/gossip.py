@@ -9,7 +9,7 @@ import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 from pydantic import Field, field_validator
 
@@ -20,10 +20,8 @@ from fedge.methods.base import Outcome, Round, check_update
 from fedge.methods.exchange import Ask, Reply, Script
 from fedge.methods.fedavg import FedAvg
 from fedge.seeds import derive_seed
+from fedge.settings.job import JobSettings
 from fedge.tensors.model import Model
-
-if TYPE_CHECKING:
-    from fedge.job import Job
 
 _NODE = "node."
 
@@ -59,7 +57,7 @@ class Gossip(FedAvg):
         names, matrix = topologies.read_csv(files.get(self.topology, b""), self.topology, self.k - 1)
         return self.model_copy(update={"names": names, "matrix": matrix})
 
-    def check_job(self, job: "Job") -> None:
+    def check_job(self, job: JobSettings) -> None:
         if job.agents.per_round:
             raise ValueError("in gossip every agent trains in every round; remove [agents] per_round")
         if self.topology == "ring" and self.k > 3:

@@ -17,12 +17,12 @@ from fedge.errors import FedgeError
 from fedge.methods.base import Correction, Outcome, Round
 from fedge.methods.exchange import Reply, Script
 from fedge.methods.fedavg import FedAvg
+from fedge.settings.job import JobSettings
 from fedge.tensors.layout import Array, Slice
 from fedge.tensors.vector import Vector, is_trained
 
 if TYPE_CHECKING:
-    from fedge.job import Job
-    from fedge.training.local import LocalRound
+    from fedge.pytorch.training.local import LocalRound
 
 _LR_SUM = "scaffold_lr_sum"
 _NEEDS_SGD = "scaffold needs plain SGD with no momentum and one learning rate above 0"
@@ -34,7 +34,7 @@ class Scaffold(FedAvg):
     # The coordinator and the device each work out its control from the update, and must nearly agree.
     coarsest_step = 1 / 16
 
-    def check_job(self, job: "Job") -> None:
+    def check_job(self, job: JobSettings) -> None:
         if not job.train.optimizer.endswith("sgd") or job.train.momentum or job.train.lr == 0:
             raise ValueError(f"{_NEEDS_SGD}, as it estimates gradients from the distance moved; change [train]")
         if self.max_share < 1:

@@ -17,10 +17,10 @@ from fedge.methods.exchange import Reply, fingerprint
 from fedge.privacy import sparse, tallies
 from fedge.privacy.changes import REACH_LIMBS, Change, Units, clip_factor
 from fedge.privacy.party import Party
-from fedge.privacy.settings import FACTS_ESCAPE, Privacy
+from fedge.settings.privacy import FACTS_ESCAPE, Privacy
+from fedge.tensors import whole_numbers
 from fedge.tensors.layout import Array
 from fedge.tensors.model import Model
-from fedge.trees import sums
 from fedge.worker.messages import Fault, Request, WorkFailed
 
 Options = Mapping[str, Any]
@@ -140,7 +140,7 @@ def _check_for_explosion(change: Change | None, largest_norm: float | None) -> N
 
 
 def _integers(payload: Blob, length: int, cohort: int) -> Array:
-    values = np.array(sums.unpack(payload.read(), length), np.int64)
+    values = np.array(whole_numbers.unpack(payload.read(), length), np.int64)
     if max(int(values.max()), -int(values.min())) >= 2**63 // cohort:
         raise FedgeError(f"its sums are too large to be added to those of {cohort - 1} others")
     return values

@@ -12,13 +12,13 @@ from fedge.methods.exchange import Ask, Script
 from fedge.seeds import derive_seed
 from fedge.tensors.layout import Array
 from fedge.tensors.model import Model
-from fedge.trees import parcels
+from fedge.trees import forest_chunks
 from fedge.trees.bins import Bins
 from fedge.trees.cohort import Cohort, with_one_cohort
 from fedge.trees.forest import Forest
 from fedge.trees.growing import grow
 from fedge.trees.params import Parameters
-from fedge.trees.survey import agree_on_bins
+from fedge.trees.quantiles import agree_on_bins
 
 # In the histograms of one level, at 16 bytes each.
 MAX_SLOTS = 2**25
@@ -39,8 +39,8 @@ def boost(params: Parameters, this: Round) -> Script[Outcome]:
 
 
 def about_forest(ask: Ask, forest: Forest, state: Mapping[str, Blob]) -> Ask:
-    """The usual request, with parcels for its model. It always names the bins, or an agent would let go of them."""
-    inputs, options = parcels.pack(forest)
+    """The usual request, with chunks for its model. It always names the bins, or an agent would let go of them."""
+    inputs, options = forest_chunks.pack(forest)
     options["bins"] = state["bins"].digest[:32] if state else None
     return replace(ask, inputs={"schema": ask.inputs["schema"], **state, **inputs}, options=options)
 

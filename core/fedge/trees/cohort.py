@@ -12,9 +12,9 @@ import numpy as np
 from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.methods.exchange import Ask, Replies, Reply, Script
+from fedge.tensors import whole_numbers
 from fedge.tensors.layout import Array
 from fedge.text import listing
-from fedge.trees import sums
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Cohort:
         total, added, lock = np.zeros(size, np.int64), Counter[str](), threading.Lock()
 
         def check(reply: Reply) -> Reply:
-            values = sums.unpack(reply.payload.read(), size)
+            values = whole_numbers.unpack(reply.payload.read(), size)
             if not (reply.samples and is_sound(values)):
                 raise FedgeError("its sums cannot have come from any rows")
             with lock:
@@ -62,7 +62,7 @@ class Cohort:
             ask,
             inputs={**ask.inputs, **inputs},
             options={**ask.options, **options},
-            max_reply_bytes=sums.most_bytes(size),
+            max_reply_bytes=whole_numbers.most_bytes(size),
             check=check,
             integers=size,
         )
@@ -73,7 +73,9 @@ class Cohort:
             found, total = total, np.empty(size, np.int64)
             were_all_counted = added == Counter(reply.payload.digest for reply in replies)
         if not were_all_counted:
-            found = sum((sums.unpack(reply.payload.read(), size) for reply in replies), np.zeros(size, np.int64))
+            found = sum(
+                (whole_numbers.unpack(reply.payload.read(), size) for reply in replies), np.zeros(size, np.int64)
+            )
         for reply in replies:
             first = self.updates.get(reply.agent, replace(reply, seconds=0))
             self.updates[reply.agent] = replace(first, seconds=first.seconds + reply.seconds)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedge.settings import AnyCase, Settings, validate
+from fedge.settings.schema import AnyCase, Settings, validate
 from fedge.tasks.table.params import Params
 
 BINARY, MULTI, REGRESSION = "binary:logistic", "multi:softprob", "reg:squarederror"

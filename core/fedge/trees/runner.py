@@ -10,11 +10,11 @@ import numpy as np
 
 from fedge import facts, scores
 from fedge.errors import FedgeError
-from fedge.methods.trees import Trees
 from fedge.seeds import derive_seed
 from fedge.tasks.table.schema import Schema
-from fedge.trees import sums
+from fedge.tensors import whole_numbers
 from fedge.trees.forest import Forest, Heading
+from fedge.trees.method import Trees
 from fedge.trees.objective import Objective
 from fedge.trees.site import TreeSite
 from fedge.trees.tables import Tables
@@ -83,7 +83,7 @@ class TreeRunner:
 
     def _train(self, request: Request, inputs: Files, result: BinaryIO) -> Report:
         values, report = self._site(request).train(request.options, inputs)
-        result.write(sums.pack(values))
+        result.write(whole_numbers.pack(values))
         return report
 
     def _evaluate(self, request: Request, inputs: Files, result: BinaryIO) -> Report:

@@ -15,8 +15,8 @@ from fedge.trees import survey
 from fedge.trees.binned import SHARD_ROWS, BinnedRows, Gradients
 from fedge.trees.bins import Bins
 from fedge.trees.forest import Heading, leaf_values
+from fedge.trees.forest_chunks import Margins, read
 from fedge.trees.growing import read_level
-from fedge.trees.parcels import Margins, read
 from fedge.worker.messages import Files, Report
 
 Options = Mapping[str, Any]

@@ -16,7 +16,7 @@ class Runner(Protocol):
 
 
 def choose_runner(setup: Setup, progress: Callable[[int, int], None]) -> Runner:
-    name = "fedge.networks.virtual:VirtualRunner" if setup.split else "fedge.networks.runner:TaskRunner"
+    name = "fedge.pytorch.virtual:VirtualRunner" if setup.split else "fedge.pytorch.runner:TaskRunner"
     # A probe has no job. One that cannot be read fails its first request, which has someone to tell.
     with suppress(Exception):
         name = read_job(setup).method.runner or name

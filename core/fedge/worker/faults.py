@@ -14,7 +14,7 @@ _SANDBOX_HELP = (
     "use no network. Name pretrained weights under [model] weights, and other files in `include`"
 )
 _FEDGE = Path(__file__).parents[1]
-_DEFAULT_LOOPS = str(_FEDGE / "training")
+_DEFAULT_LOOPS = str(_FEDGE / "pytorch" / "training")
 _PYTHON = Path(traceback.__file__).parent
 _PLUMBING = re.compile(
     rf"{re.escape(str(_FEDGE))}/|<frozen |.*-packages/(torch|numpy)/|{re.escape(str(_PYTHON))}/(?!.*-packages/)"

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from fedge.errors import BadInput
 from fedge.files import write_durably
-from fedge.settings import AnyCase, Settings
-from fedge.tasks import BUILT_IN
+from fedge.settings.built_in import BUILT_IN
+from fedge.settings.schema import AnyCase, Settings
 from fedge.worker.sandbox import landlock_version
 
 APPROVED_FOLDER = "approved"

@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedge.task import Task
+    from fedge.pytorch.task import Task
 
 
 class Site:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedge.errors import FedgeError
+from fedge.pytorch.task import Task
 from fedge.seeds import derive_seed
-from fedge.task import Task
 from fedge.tasks.images.folders import class_of, split_roots
 from fedge.tasks.images.params import Params
 from fedge.tasks.vision.cache import CachedImages

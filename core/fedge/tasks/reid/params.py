@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from fedge.settings import AnyCase
+from fedge.settings.schema import AnyCase
 from fedge.tasks.vision.params import Architecture, Size, VisionParams, with_model_of_weights
 
 if TYPE_CHECKING:

@@ -8,8 +8,9 @@ from torch.utils.data import Subset
 
 from fedge.errors import FedgeError
 from fedge.methods.fedreid import COSINE_DISTANCE
+from fedge.pytorch.task import Task
+from fedge.pytorch.training.batches import Batches
 from fedge.reid import scores
-from fedge.task import Task
 from fedge.tasks.reid import data as reading
 from fedge.tasks.reid.network import BOTTLENECK, Embedder, build
 from fedge.tasks.reid.params import CLASSIFIER, Params
@@ -17,7 +18,6 @@ from fedge.tasks.vision.cache import CachedImages
 from fedge.tasks.vision.files import images_in
 from fedge.tasks.vision.inputs import example_pixels, input_metadata
 from fedge.tasks.vision.precision import with_default_precision
-from fedge.training.batches import Batches
 
 
 class Reid(Task):

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedge.settings import Name, Seconds, Settings
+from fedge.settings.schema import Name, Seconds, Settings
 
 
 class Params(Settings):

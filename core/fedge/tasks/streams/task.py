@@ -10,10 +10,10 @@ from torch.utils.data import TensorDataset
 
 from fedge.errors import FedgeError
 from fedge.facts import Alike
-from fedge.settings import validate
+from fedge.pytorch.task import Task
+from fedge.settings.schema import validate
 from fedge.streams import Block, Channels, Group, Inputs, Step
 from fedge.streams.group import drive
-from fedge.task import Task
 from fedge.tasks.streams.network import Network
 from fedge.tasks.streams.params import Params
 from fedge.tasks.streams.windows import cut_windows

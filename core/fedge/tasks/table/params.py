@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictInt, model_validator
 
-from fedge.settings import AnyCase, Settings
+from fedge.settings.schema import AnyCase, Settings
 from fedge.text import suggest
 
 MAX_COLUMNS = 10_000

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from fedge.settings import validate
-from fedge.task import Task
+from fedge.pytorch.task import Task
+from fedge.settings.schema import validate
 from fedge.tasks.table.network import Network
 from fedge.tasks.table.params import Params
 from fedge.tasks.table.reader import read_split

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from fedge.settings import AnyCase, Settings
+from fedge.settings.schema import AnyCase, Settings
 
 
 def _plain(name: object) -> object:

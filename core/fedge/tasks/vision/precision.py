@@ -2,7 +2,7 @@
 
 import torch
 
-from fedge.job import Train
+from fedge.settings.job import Train
 
 
 def with_default_precision(settings: Train, device: torch.device) -> Train:

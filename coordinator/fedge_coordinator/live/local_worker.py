@@ -1,0 +1,92 @@
+"""The coordinator's own use of job code, as for first weights and ONNX export. Each use gets a fresh worker."""
+
+import asyncio
+import errno
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from fedge import bundle
+from fedge.blob import Blob
+from fedge.daemon.threads import in_thread
+from fedge.errors import FedgeError
+from fedge.worker.messages import DISK_FULL, Fault, Report, Request, Setup, WorkFailed
+from fedge.worker.process import Worker
+from fedge_coordinator.config import FILE_NAME, Config
+from fedge_coordinator.live.job_log import JobLog
+from fedge_coordinator.rounds.gather import TRIES
+from fedge_coordinator.store.jobs import StoredJob
+
+_WORKERS_AT_ONCE = 2
+
+
+class LocalWorker:
+    def __init__(self, state_dir: Path, scratch: Path, policy: Callable[[], Config], job_log: JobLog) -> None:
+        self.scratch = scratch
+        self._state_dir, self._policy, self._job_log = state_dir, policy, job_log
+        self._slots = asyncio.Semaphore(_WORKERS_AT_ONCE)
+
+    def check_allowed(self, task: str, digest: str) -> None:
+        if refusal := self._policy().refusal(task, digest, self._state_dir, "fedge-coordinator"):
+            raise FedgeError(f"the coordinator will not run this job: {refusal}")
+
+    def find_dataset(self, name: str) -> Path:
+        path = self._policy().datasets.get(name)
+        if not (path and path.exists()):
+            remedy = f"its owner gives the path under [datasets] in {FILE_NAME}"
+            raise FedgeError(f"the coordinator has no dataset {name!r}; {remedy}")
+        return path
+
+    async def run(
+        self,
+        stored: StoredJob,
+        request: Request,
+        blobs: Mapping[str, Blob],
+        result: Path,
+        dataset: str | None = None,
+        more_outputs: Mapping[str, Path] = {},
+    ) -> Report:
+        """`blobs` are the job's "bundle" and the worker's inputs."""
+        self.check_allowed(stored.job().task, stored.hash)
+        tries_left, readable = TRIES, [str(self.find_dataset(dataset))] if dataset else []
+        if readable:
+            request = replace(request, options={**request.options, "dataset": readable[0]})
+        while True:
+            try:
+                async with self._slots:
+                    return await self._try(stored, request, blobs, {"result": result, **more_outputs}, readable)
+            except WorkFailed as error:
+                tries_left -= 1
+                if str(error) == DISK_FULL:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+                if error.fault != Fault.SYSTEM or not tries_left:
+                    raise error.on_the_coordinator() from None
+
+    async def _try(
+        self,
+        stored: StoredJob,
+        request: Request,
+        blobs: Mapping[str, Blob],
+        outputs: Mapping[str, Path],
+        readable: list[str],
+    ) -> Report:
+        with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as name:
+            folder, policy = Path(name), self._policy()
+            await in_thread(bundle.unpack, blobs["bundle"], folder / "job")
+            inputs = {
+                key: await in_thread(blob.as_file, folder / key) for key, blob in blobs.items() if key != "bundle"
+            }
+            setup = Setup(
+                str(folder / "job"),
+                str(folder / "scratch"),
+                sandboxed=policy.confines,
+                also_readable=[*map(str, policy.sandbox_readable), *readable],
+                hidden=[str(self._state_dir)],
+            )
+            worker = Worker(setup, lambda line: self._job_log.add_output(stored.id, "coordinator", line))
+            try:
+                return await worker.call(request, inputs, outputs, stored.job().agents.stall)
+            finally:
+                worker.close()

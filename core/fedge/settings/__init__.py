@@ -1,0 +1,1 @@
+"""The schemas of settings files. They check values, and do nothing else."""
