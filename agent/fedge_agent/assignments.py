@@ -16,12 +16,12 @@ from fedge.link.identity import Identity
 from fedge.privacy import MASKING
 from fedge.text import duration
 from fedge.v1 import fleet_pb2 as pb
+from fedge.worker.device_state import collect_kept
 from fedge.worker.messages import Fault, Request, WorkFailed
 from fedge_agent import metrics, vetting
 from fedge_agent.config import Config
 from fedge_agent.connection import Connection, TooLate
 from fedge_agent.job_folder import SAFE_ID, Code, Finished, JobFolder
-from fedge_agent.kept import collect_kept
 from fedge_agent.limits import Limits
 from fedge_agent.transfers import Held, Transfers
 from fedge_agent.workers import Workers
@@ -180,9 +180,19 @@ class Assignments:
 
     async def _compute(self, held: Held, folder: JobFolder, code: Code, inputs: dict[str, Path | bytes]) -> Finished:
         assignment, started = held.assignment, time.monotonic()
-        if kept := folder.kept.starting_point(assignment):
-            inputs["kept"] = kept
-        request = Request(assignment.kind, assignment.round, json.loads(assignment.options or "{}"))
+        start = folder.kept.starting_point(assignment.kept_round, is_exact=bool(assignment.kept_work))
+        if assignment.kind == "train":
+            folder.kept.keep_only(start)
+        if start.path:
+            inputs["kept"] = start.path
+        request = Request(
+            assignment.kind,
+            assignment.round,
+            json.loads(assignment.options or "{}"),
+            work=assignment.id,
+            kept_work=assignment.kept_work,
+            is_out_of_step=start.is_out_of_step,
+        )
         held.doing, worker = "working", self._workers.get(assignment.job, code, self._config())
         # Its progress counts steps, which would tell how much data there is.
         held.worker = None if code.privacy.is_on else worker
@@ -194,6 +204,7 @@ class Assignments:
             said = (code.name, assignment.round, assignment.kind, duration(seconds))
             log.info("job %s: round %d: %s took %s", *said, extra=about(assignment.job, assignment.round))
         result = pb.Result(assignment=assignment.id, samples=report.samples, metrics=report.metrics, seconds=seconds)
+        result.state_was_lost = report.state_was_lost
         if folder.is_quick_to_finish(seconds):
             return folder.finish(assignment, result)
         return await in_thread(folder.finish, assignment, result)
@@ -204,7 +215,9 @@ class Assignments:
         said = (assignment.job, assignment.round, failed.in_full)
         log.warning("job %s: round %d: %s", *said, extra=about(assignment.job, assignment.round))
         reason = failed.in_full if self._config().share_logs else str(failed)
-        return pb.Failure(assignment=assignment.id, reason=reason, declined=failed.fault == Fault.UNFIT)
+        return pb.Failure(
+            assignment=assignment.id, reason=reason, declined=failed.fault == Fault.UNFIT, fault=failed.fault
+        )
 
 
 def _blobs(assignment: pb.Assignment) -> dict[str, pb.Blob]:

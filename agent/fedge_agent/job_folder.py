@@ -21,7 +21,7 @@ from fedge.files import sync, write_durably
 from fedge.settings.privacy import Privacy
 from fedge.settings.schema import parse_toml, validate
 from fedge.v1.fleet_pb2 import Assignment, Result
-from fedge_agent.kept import Kept
+from fedge.worker.device_state import DeviceState
 
 # The ids and digests that a coordinator sends become file names.
 SAFE_ID = re.compile("[0-9a-f]{8,64}")
@@ -50,7 +50,7 @@ class Finished:
 class JobFolder:
     def __init__(self, state_dir: Path, job_id: str) -> None:
         self.code: Code | None = None
-        self._root, self.kept = state_dir / "work" / job_id, Kept(state_dir, job_id)
+        self._root, self.kept = state_dir / "work" / job_id, DeviceState(state_dir, job_id)
         self._blobs, self._results = self._root / "blobs", self._root / "results"
         for folder in (self._blobs, self._results):
             folder.mkdir(parents=True, exist_ok=True)

@@ -27,15 +27,24 @@ class PrivacyFilter:
             if not finished:
                 return _finished(assignment, self._guard.answer(options, self._input(assignment, "letter"), path))
             request, result = Request(assignment.kind, assignment.round, options), finished.result
-            reply = Reply("", result.samples, dict(result.metrics), result.seconds, finished.payload)
+            reply = Reply(
+                "",
+                result.samples,
+                dict(result.metrics),
+                result.seconds,
+                finished.payload,
+                state_was_lost=result.state_was_lost,
+            )
             reply = self._guard.release(request, self._input(assignment, "model"), reply, path)
-            return _finished(assignment, reply.payload, reply.samples)
+            return _finished(assignment, reply.payload, reply.samples, reply.state_was_lost)
 
     def _input(self, assignment: pb.Assignment, name: str) -> Blob | None:
         blob = assignment.inputs.get(name)
         return Blob(blob.digest, blob.size, self._folder.source(blob.digest)) if blob else None
 
 
-def _finished(assignment: pb.Assignment, payload: Blob, samples: int = 0) -> Finished:
+def _finished(assignment: pb.Assignment, payload: Blob, samples: int = 0, state_was_lost: bool = False) -> Finished:
     named = pb.Blob(digest=payload.digest, size=payload.size)
-    return Finished(pb.Result(assignment=assignment.id, samples=samples, payload=named), payload)
+    return Finished(
+        pb.Result(assignment=assignment.id, samples=samples, payload=named, state_was_lost=state_was_lost), payload
+    )

@@ -16,7 +16,7 @@ from fedge_agent.transfers import Held
 def check_may_start(held: Held, folder: JobFolder, config: Config, limits: Limits) -> None:
     """Before anything is fetched."""
     assignment = held.assignment
-    if assignment.protocol != PROTOCOL:
+    if not 0 < assignment.protocol <= PROTOCOL:
         _decline(f"it speaks protocol {PROTOCOL}, and the coordinator {assignment.protocol}; upgrade the older")
     patched = assignment.inputs["model"].digest if folder.can_patch(assignment) else assignment.patch.digest
     missing = (blob for digest, blob in held.blobs.items() if not (folder.has(digest) or blob.data))

@@ -1,18 +1,18 @@
 """`[transfer]`: what each direction's quantiser is in a given round, and the device's half of it."""
 
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal
+import math
+from collections.abc import Iterator
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
 from fedge.blob import Blob
+from fedge.methods.base import Method
+from fedge.settings.job import JobSettings
 from fedge.tensors import patch
-from fedge.tensors.layout import Layout
+from fedge.tensors.layout import DTYPES, Array, Layout, Slice
+from fedge.tensors.vector import is_trained
 
-if TYPE_CHECKING:
-    from fedge.job import Job
-
-# The name of the residual among the tensors that a device keeps.
-RESIDUAL = "transfer/residual"
 # In root mean squares of a tensor's change. What a step leaves out is sent in later rounds, so steps shrink in a
 # job's last rounds, and stay smaller in a short job, or where a device is not in every round.
 _LAST_STEPS = (0.5, 1.25, 2.0)
@@ -23,15 +23,13 @@ _STEP_WHEN_SAMPLED = 1.0
 Codec = dict[str, Any]
 
 
-def codec_for(job: "Job", number: int, direction: Literal["up", "down"]) -> Codec | None:
+def codec_for(job: JobSettings, method: Method, number: int, direction: Literal["up", "down"]) -> Codec | None:
     """None for exact. The daemon clips and masks whole updates."""
     if direction == "up" and job.privacy.is_on:
         return None
     match job.transfer.compression:
-        case "auto" if job.method.coarsest_step:
-            step = min(
-                job.method.coarsest_step, _STEP_FOR_EACH_ROUND * job.rounds, *_LAST_STEPS[job.rounds - number :][:1]
-            )
+        case "auto" if method.coarsest_step:
+            step = min(method.coarsest_step, _STEP_FOR_EACH_ROUND * job.rounds, *_LAST_STEPS[job.rounds - number :][:1])
             is_sampled = job.agents.per_round is not None and direction == "up"
             return {"name": "nearest", "step": min(step, _STEP_WHEN_SAMPLED) if is_sampled else step}
         case "float16":
@@ -52,16 +50,32 @@ def feeds_back(codec: Codec) -> bool:
     return bool(codec["name"] == "nearest")
 
 
-def write_update(
-    codec: Codec, seed: int, layout: Layout, before: bytes, after: bytes, residual: bytes, file: BinaryIO
-) -> bytearray:
-    """Write the patch from `before` to `after`, and return the residual to keep, which may be empty."""
-    carried = _unnamed(residual) if len(residual) == patch.residual_bytes(layout) and residual else None
-    left = bytearray()
-    for encoded in patch.encode(layout, _unnamed(before), _unnamed(after), quantiser(codec, seed), carried):
-        file.write(encoded.record)
-        left += encoded.residual.tobytes() if feeds_back(codec) else b""
-    return left
+class Upload:
+    """An update on its way out, as a patch from the model that it began from."""
+
+    def __init__(self, start: bytes, trained: bytes) -> None:
+        self._start, self._trained = _unnamed(start), _unnamed(trained)
+        self._layout = Layout.read(self._start)
+        self._records: list[bytes] = []
+
+    def write(self, codec: Codec, seed: int, residual: bytes, file: BinaryIO) -> bytearray:
+        """Return the residual to keep, which may be empty."""
+        carried = _unnamed(residual) if residual and len(residual) == patch.residual_bytes(self._layout) else None
+        left = bytearray()
+        for encoded in patch.encode(self._layout, self._start, self._trained, quantiser(codec, seed), carried):
+            self._records.append(encoded.record)
+            left += encoded.residual.tobytes() if feeds_back(codec) else b""
+        file.writelines(self._records)
+        return left
+
+    def errors(self) -> Iterator[tuple[str, Array]]:
+        """For each trained tensor, what the coordinator makes of the patch, less what training gave."""
+        received = _unnamed(b"".join(patch.apply(self._layout, self._start, _unnamed(b"".join(self._records)))))
+        for tensor, offset in zip(self._layout.tensors, self._layout.offsets, strict=True):
+            piece = Slice(offset, math.prod(tensor.shape), DTYPES[tensor.dtype], tensor.is_buffer)
+            if is_trained(piece):
+                error = np.subtract(piece.read(received), piece.read(self._trained), dtype=np.float64)
+                yield tensor.name, error.reshape(tensor.shape)
 
 
 def write_patched(model: bytes, patches: bytes, file: BinaryIO) -> None:

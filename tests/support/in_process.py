@@ -17,7 +17,7 @@ import fedge
 from fedge.blob import Blob
 from fedge.job import parse_job
 from fedge.methods.exchange import Ask, Compute, Computed, Replies, Reply
-from fedge.pytorch.runner import TaskRunner
+from fedge.worker.choice import choose_runner
 from fedge.worker.messages import Request, Setup
 from fedge.worker.site import Site
 from fedge_coordinator.rounds.plan import plan_job
@@ -94,8 +94,8 @@ class Run:
 
     def call(self, agent, request, blobs, **more_outputs):
         if agent not in self._runners:
-            self._runners[agent] = TaskRunner(Setup(str(self.folder), str(self.folder)), lambda *_: None)
-            self._runners[agent].site = agent and Site(agent, Path(agent))
+            self._runners[agent] = choose_runner(Setup(str(self.folder), str(self.folder), agent), lambda *_: None)
+            self._runners[agent].runner.site = agent and Site(agent, Path(agent))
         inputs = {name: io.BytesIO(blob.read()) for name, blob in blobs.items()}
         inputs |= {"kept": io.BytesIO(self.kept[agent])} if agent in self.kept else {}
         outputs = {"result": io.BytesIO(), "kept": io.BytesIO(), **more_outputs}

@@ -13,9 +13,9 @@ from fedge.errors import FedgeError
 from fedge.settings.built_in import task_version
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
+from fedge.worker.device_state import DeviceState, collect_kept
 from fedge_agent.assignments import Assignments
 from fedge_agent.config import Config
-from fedge_agent.kept import Kept, collect_kept
 from fedge_agent.limits import Limits
 
 
@@ -49,14 +49,15 @@ def test_an_id_cannot_name_a_path(tmp_path):
 
 
 def test_a_device_whose_updates_never_count_keeps_one_round_only(tmp_path):
-    kept = Kept(tmp_path, "j")
+    kept = DeviceState(tmp_path, "j")
     for number in (1, 2, 3):
-        assert kept.starting_point(pb.Assignment(kind="train", round=number, kept_round=0)) is None
+        start = kept.starting_point(0)
+        assert start.path is None
+        kept.keep_only(start)
         (tmp_path / "written").write_text(f"after {number}")
         kept.save(tmp_path / "written", number)
-    assert kept.starting_point(pb.Assignment(kind="evaluate", round=3, kept_round=0)) is None
     assert [path.name for path in (tmp_path / "kept" / "j").iterdir()] == ["3"]
-    assert kept.starting_point(pb.Assignment(kind="train", round=4, kept_round=3)).read_text() == "after 3"
+    assert kept.starting_point(3).path.read_text() == "after 3"
 
 
 def test_old_kept_state_is_collected_unless_private_or_still_in_use(tmp_path):

@@ -16,11 +16,10 @@ from fedge.errors import FedgeError
 from fedge.serving import external
 from fedge.serving.tolerance import is_within
 from fedge.settings.built_in import task_version
-from fedge.v1.fleet_pb2 import Assignment
 from fedge.v1.rollout_pb2 import Release
+from fedge.worker.device_state import DeviceState
 from fedge.worker.messages import DISK_FULL, Fault, Report, Request, WorkFailed
 from fedge_agent.job_folder import Code, unpack_code
-from fedge_agent.kept import Kept
 from fedge_agent.models.device import Device, NotForThisDevice, NotYet
 from fedge_agent.models.fetching import Fetcher
 from fedge_agent.models.shelf import Findings, Shelf, Shelved
@@ -200,8 +199,8 @@ class Trial:
         return await worker.call(request, {name: self._files[name] for name in inputs}, outputs, release.stall_seconds)
 
     def _kept(self) -> Path | None:
-        kept = Kept(self._device.state_dir, self._release.job)
-        return kept.starting_point(Assignment(kind="export", kept_round=self._release.kept_round))
+        kept = DeviceState(self._device.state_dir, self._release.job)
+        return kept.starting_point(self._release.kept_round).path
 
     def _new_place(self, name: str) -> Path:
         shutil.rmtree(self._folder / name, ignore_errors=True)

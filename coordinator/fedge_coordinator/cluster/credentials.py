@@ -12,7 +12,6 @@ from urllib.parse import parse_qsl, unquote
 import tomli_w
 from pydantic import AfterValidator, Field
 
-from fedge import settings
 from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
 from fedge.files import write_durably
@@ -108,7 +107,7 @@ def from_options(state_dir: Path, database: str | None, blobs: str | None, copie
     if copied and (database or blobs):
         raise BadInput("--cluster already says where the database and the blobs are; leave out --database and --blobs")
     if copied:
-        data = sys.stdin.buffer.read(settings.MAX_TOML_BYTES + 1) if copied == "-" else Path(copied).read_bytes()
+        data = sys.stdin.buffer.read(schema.MAX_TOML_BYTES + 1) if copied == "-" else Path(copied).read_bytes()
         return schema.validate(Cluster, schema.parse_toml(data, "--cluster"), "--cluster")
     if not (database or blobs):
         return None

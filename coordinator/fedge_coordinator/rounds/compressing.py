@@ -87,7 +87,7 @@ class Compressing:
     def run(self, number: int, method: Script[Outcome]) -> Script[Outcome]:
         outcome = yield from through(lambda ask: as_it_is(self.wrap(ask)), method)
         # Where each agent has a model of its own, as in gossip, there is no one change to send to all.
-        if self._is_model_shared and (codec := codec_for(self._job, number, "down")):
+        if self._is_model_shared and (codec := codec_for(self._job, self._job.method, number, "down")):
             model, self.downlink = self.downlink.advance(self._model, outcome.model, codec, self._new_file)
             return replace(outcome, model=model)
         self.downlink = Downlink()
@@ -100,7 +100,7 @@ class Compressing:
         if (model := ask.inputs.get("model")) and self._job.transfer.compression != "none":
             self._is_model_shared, downlink = True, self.downlink
             ask = replace(ask, patch_from=cache(lambda held: downlink.between(held, model.digest)))
-        if ask.kind == "train" and (codec := codec_for(self._job, ask.round, "up")):
+        if ask.kind == "train" and (codec := codec_for(self._job, self._job.method, ask.round, "up")):
             return self._with_compressed_replies(ask, codec, self._model.layout)
         return ask
 

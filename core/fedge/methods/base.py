@@ -1,7 +1,7 @@
 """What a method is given, and what it returns."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -11,6 +11,7 @@ from fedge.errors import FedgeError
 from fedge.methods.exchange import Ask, Reply, Script
 from fedge.settings.job import JobSettings
 from fedge.settings.schema import Settings
+from fedge.tensors.layout import Array
 from fedge.tensors.model import Model
 
 if TYPE_CHECKING:
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 
 # Given a shared parameter's name and its value now, the term to add to its gradient.
 Correction = Callable[[str, "Tensor"], "Tensor"]
+# Gives each trained tensor's name, with what the coordinator receives less what training gave.
+Errors = Callable[[], Iterable[tuple[str, Array]]]
+# Of the method's tensors, in the file that a device keeps.
+KEPT_PREFIX = "method/"
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,9 @@ class Method(Settings):
     def after_training(self, local: "LocalRound") -> dict[str, float]:
         """Numbers to add to the reply's metrics."""
         return {}
+
+    def after_rounding(self, kept: Mapping[str, Array], errors: Errors, metrics: Mapping[str, float]) -> None:
+        """Under compression, the device's chance to bring `local.kept` into line with what was sent, in place."""
 
 
 def check_update(start: Model, reply: Reply) -> Reply:

@@ -18,6 +18,7 @@ class Reply:
     payload: Blob
     # How far the update moved the model, once it has been checked.
     norm: float = 0.0
+    state_was_lost: bool = False
     # Under `[privacy]` one reply stands for all these agents, and names none.
     summed: tuple[str, ...] | None = None
 

@@ -10,14 +10,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fedge import compression, scores
+from fedge import scores
 from fedge.errors import FedgeError
 from fedge.pytorch.loaded import LoadedTask, checked_metrics, choose_device, count_samples, snapshot
 from fedge.pytorch.task import Task
 from fedge.pytorch.training.examples import describe_input, random_example
 from fedge.pytorch.training.local import LocalRound
 from fedge.pytorch.trial_inputs import TrialInputs
-from fedge.seeds import derive_seed
 from fedge.settings.built_in import BUILT_IN
 from fedge.worker.messages import Fault, Files, Report, Request, WorkFailed
 
@@ -26,9 +25,6 @@ class TaskRunner(LoadedTask):
     def run(self, request: Request, inputs: Files, outputs: Files) -> Report:
         if request.kind == "probe":
             outputs["result"].write(_probe(choose_device(self._setup.device)).encode())
-            return Report()
-        if request.kind == "patch":
-            compression.write_patched(inputs["model"].read(), inputs["patch"].read(), outputs["result"])
             return Report()
         steps = {
             "describe": self._describe,
@@ -76,7 +72,7 @@ class TaskRunner(LoadedTask):
         layout, kept = self._load(inputs)
         self._model.train()
         self._seed("train", request.round, self._agent)
-        local = LocalRound(self._job, self._model, layout, inputs, kept, request.options.get("lr_scale", 1))
+        local = LocalRound(self._job, self._model, layout, inputs, kept, request.options, samples)
         with local.steering(self._task):
             metrics = checked_metrics(self._task.train(self._model, data), "train")
         metrics |= self._job.method.after_training(local)
@@ -84,13 +80,8 @@ class TaskRunner(LoadedTask):
         self._model.zero_grad()
         weights = self._weights()
         layout.check_matches(self._layout(weights))
-        to_keep = weights.private | local.to_keep()
-        if codec := request.options.get("codec"):
-            seed = derive_seed(self._job.seed, "codec", request.round, self._agent)
-            to_keep |= weights.write_compressed(layout, inputs["model"], kept, codec, seed, outputs["result"])
-        else:
-            weights.write(layout, outputs["result"])
-        if to_keep:
+        weights.write(layout, outputs["result"])
+        if to_keep := weights.private | local.to_keep():
             outputs["kept"].write(safetensors.torch.save(snapshot(to_keep)))
         return Report(samples, metrics)
 

@@ -1,7 +1,6 @@
 """Moves a torch model's tensors to and from payload files, with no copy in between on the CPU."""
 
-import io
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, BinaryIO
 
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from fedge.blob import Blob
-from fedge.compression import RESIDUAL, Codec, write_update
 from fedge.errors import FedgeError
 from fedge.tensors.layout import DTYPES, Layout, TensorSpec
 from fedge.text import listing
@@ -53,16 +51,6 @@ class Weights:
         file.write(layout.header)
         for spec in layout.tensors:
             file.write(_bytes_of(self.shared[spec.name].detach().cpu().contiguous()))
-
-    def write_compressed(
-        self, layout: Layout, start: BinaryIO, kept: Mapping[str, Tensor], codec: Codec, seed: int, file: BinaryIO
-    ) -> dict[str, Tensor]:
-        """Write the change since the model in `start`, and return what to keep for the next round."""
-        self.write(layout, trained := io.BytesIO())
-        start.seek(0)
-        residual = kept[RESIDUAL].numpy().tobytes() if RESIDUAL in kept else b""
-        left = write_update(codec, seed, layout, start.read(), trained.getvalue(), residual, file)
-        return {RESIDUAL: torch.frombuffer(left, dtype=torch.uint8)} if left else {}
 
     def read(self, layout: Layout, file: Any) -> None:
         header = file.read(len(layout.header))

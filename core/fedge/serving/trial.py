@@ -15,7 +15,8 @@ from fedge.errors import BadInput
 from fedge.serving.model import Model
 from fedge.serving.reference import Mismatch, Reference, verify
 from fedge.serving.session import Feed
-from fedge.worker.choice import Runner, read_job
+from fedge.worker.choice import read_job
+from fedge.worker.host import Runner
 from fedge.worker.messages import Fault, Files, Report, Request, Setup, WorkFailed
 
 # A model's outputs, in order, for its inputs in order and by name.

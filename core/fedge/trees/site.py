@@ -11,7 +11,7 @@ from fedge import scores
 from fedge.errors import FedgeError
 from fedge.tasks.table.schema import Encoded
 from fedge.tensors.layout import Array
-from fedge.trees import survey
+from fedge.trees import quantiles
 from fedge.trees.binned import SHARD_ROWS, BinnedRows, Gradients
 from fedge.trees.bins import Bins
 from fedge.trees.forest import Heading, leaf_values
@@ -38,7 +38,7 @@ class RawRows:
 
     def keys(self, column: int) -> Array:
         if column not in self._keys:
-            self._keys[column] = survey.sorted_keys(self.inputs[:, column])
+            self._keys[column] = quantiles.sorted_keys(self.inputs[:, column])
         return self._keys[column]
 
     def _add_round(self, nodes: Array) -> None:
@@ -84,7 +84,7 @@ class TreeSite:
         if options["step"] == "labels":
             return self._heading.objective.label_sums(self.raw.labels), Report(len(self.raw.labels))
         if options["step"] == "survey":
-            counts = survey.count_ranges(read(inputs["ranges"]), options["shift"], self.raw.keys)
+            counts = quantiles.count_ranges(read(inputs["ranges"]), options["shift"], self.raw.keys)
             return counts, Report(len(self.raw.labels))
         if not (self._training and self._training.catch_up(options, inputs)):
             self._training = self._gradients = None

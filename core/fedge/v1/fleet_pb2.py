@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66\x65\x64ge/v1/fleet.proto\x12\x08\x66\x65\x64ge.v1\"\r\n\x0bPingRequest\"2\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xf2\x01\n\x0c\x41gentMessage\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.fedge.v1.HelloH\x00\x12&\n\x08standing\x18\x02 \x01(\x0b\x32\x12.fedge.v1.StandingH\x00\x12(\n\theartbeat\x18\x03 \x01(\x0b\x32\x13.fedge.v1.HeartbeatH\x00\x12\"\n\x06result\x18\x04 \x01(\x0b\x32\x10.fedge.v1.ResultH\x00\x12$\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x11.fedge.v1.FailureH\x00\x12\x1c\n\x03log\x18\x06 \x01(\x0b\x32\r.fedge.v1.LogH\x00\x42\x06\n\x04kind\"\x98\x02\n\x12\x43oordinatorMessage\x12$\n\x07welcome\x18\x01 \x01(\x0b\x32\x11.fedge.v1.WelcomeH\x00\x12*\n\nassignment\x18\x02 \x01(\x0b\x32\x14.fedge.v1.AssignmentH\x00\x12*\n\nwithdrawal\x18\x03 \x01(\x0b\x32\x14.fedge.v1.WithdrawalH\x00\x12\'\n\tjob_ended\x18\x04 \x01(\x0b\x32\x12.fedge.v1.JobEndedH\x00\x12\x31\n\x0emodels_changed\x18\x0f \x01(\x0b\x32\x17.fedge.v1.ModelsChangedH\x00\x12 \n\x05pulse\x18\x08 \x01(\x0b\x32\x0f.fedge.v1.PulseH\x00\x42\x06\n\x04kind\"P\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12$\n\x08standing\x18\x03 \x01(\x0b\x32\x12.fedge.v1.Standing\"\x9d\x01\n\x08Standing\x12\x10\n\x08\x64\x61tasets\x18\x01 \x03(\t\x12.\n\x06labels\x18\x02 \x03(\x0b\x32\x1e.fedge.v1.Standing.LabelsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08sits_out\x18\x04 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"M\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0c\n\x04jobs\x18\x03 \x03(\t\x12\x14\n\x0croots_digest\x18\x04 \x01(\t\"\x9e\x03\n\nAssignment\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x1e\n\x06\x62undle\x18\x05 \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x30\n\x06inputs\x18\x06 \x03(\x0b\x32 .fedge.v1.Assignment.InputsEntry\x12\x0f\n\x07options\x18\x07 \x01(\t\x12\x18\n\x10max_result_bytes\x18\x08 \x01(\x04\x12\x12\n\nkept_round\x18\t \x01(\r\x12\x15\n\rstall_seconds\x18\n \x01(\x01\x12\x10\n\x08protocol\x18\x0b \x01(\r\x12\x14\n\x0ctask_version\x18\x0c \x01(\r\x12\x1d\n\x05patch\x18\r \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x12\n\npatch_base\x18\x0e \x01(\t\x12\x18\n\x10max_riding_bytes\x18\x0f \x01(\r\x1a=\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.fedge.v1.Blob:\x02\x38\x01\":\n\nWithdrawal\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x18\n\x10rejected_because\x18\x02 \x01(\t\"\x17\n\x08JobEnded\x12\x0b\n\x03job\x18\x01 \x01(\t\"7\n\x05Pulse\x12\x1b\n\x13next_within_seconds\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\"\x0f\n\rModelsChanged\"}\n\tHeartbeat\x12&\n\x04held\x18\x01 \x03(\x0b\x32\x18.fedge.v1.Heartbeat.Held\x1aH\n\x04Held\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\x10\n\x08progress\x18\x04 \x01(\t\"\xbf\x01\n\x06Result\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12.\n\x07metrics\x18\x03 \x03(\x0b\x32\x1d.fedge.v1.Result.MetricsEntry\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x1f\n\x07payload\x18\x05 \x01(\x0b\x32\x0e.fedge.v1.Blob\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"?\n\x07\x46\x61ilure\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65\x63lined\x18\x03 \x01(\x08\" \n\x03Log\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"J\n\x04Want\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0e\n\x06length\x18\x04 \x01(\r\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"I\n\x0bUploadPiece\x12\"\n\x06result\x18\x01 \x01(\x0b\x32\x10.fedge.v1.ResultH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"\x18\n\x06Offset\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x32\xed\x01\n\x0c\x46leetService\x12\x43\n\x07\x43onnect\x12\x16.fedge.v1.AgentMessage\x1a\x1c.fedge.v1.CoordinatorMessage(\x01\x30\x01\x12/\n\x08\x44ownload\x12\x0e.fedge.v1.Want\x1a\x0f.fedge.v1.Chunk(\x01\x30\x01\x12\x35\n\x06Upload\x12\x15.fedge.v1.UploadPiece\x1a\x10.fedge.v1.Offset(\x01\x30\x01\x12\x30\n\x04Ping\x12\x15.fedge.v1.PingRequest\x1a\x11.fedge.v1.Welcomeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66\x65\x64ge/v1/fleet.proto\x12\x08\x66\x65\x64ge.v1\"\r\n\x0bPingRequest\"2\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xf2\x01\n\x0c\x41gentMessage\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.fedge.v1.HelloH\x00\x12&\n\x08standing\x18\x02 \x01(\x0b\x32\x12.fedge.v1.StandingH\x00\x12(\n\theartbeat\x18\x03 \x01(\x0b\x32\x13.fedge.v1.HeartbeatH\x00\x12\"\n\x06result\x18\x04 \x01(\x0b\x32\x10.fedge.v1.ResultH\x00\x12$\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x11.fedge.v1.FailureH\x00\x12\x1c\n\x03log\x18\x06 \x01(\x0b\x32\r.fedge.v1.LogH\x00\x42\x06\n\x04kind\"\x98\x02\n\x12\x43oordinatorMessage\x12$\n\x07welcome\x18\x01 \x01(\x0b\x32\x11.fedge.v1.WelcomeH\x00\x12*\n\nassignment\x18\x02 \x01(\x0b\x32\x14.fedge.v1.AssignmentH\x00\x12*\n\nwithdrawal\x18\x03 \x01(\x0b\x32\x14.fedge.v1.WithdrawalH\x00\x12\'\n\tjob_ended\x18\x04 \x01(\x0b\x32\x12.fedge.v1.JobEndedH\x00\x12\x31\n\x0emodels_changed\x18\x0f \x01(\x0b\x32\x17.fedge.v1.ModelsChangedH\x00\x12 \n\x05pulse\x18\x08 \x01(\x0b\x32\x0f.fedge.v1.PulseH\x00\x42\x06\n\x04kind\"^\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12$\n\x08standing\x18\x03 \x01(\x0b\x32\x12.fedge.v1.Standing\x12\x0c\n\x04\x62oot\x18\x04 \x01(\t\"\x9d\x01\n\x08Standing\x12\x10\n\x08\x64\x61tasets\x18\x01 \x03(\t\x12.\n\x06labels\x18\x02 \x03(\x0b\x32\x1e.fedge.v1.Standing.LabelsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08sits_out\x18\x04 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"M\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0c\n\x04jobs\x18\x03 \x03(\t\x12\x14\n\x0croots_digest\x18\x04 \x01(\t\"\xb1\x03\n\nAssignment\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x1e\n\x06\x62undle\x18\x05 \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x30\n\x06inputs\x18\x06 \x03(\x0b\x32 .fedge.v1.Assignment.InputsEntry\x12\x0f\n\x07options\x18\x07 \x01(\t\x12\x18\n\x10max_result_bytes\x18\x08 \x01(\x04\x12\x12\n\nkept_round\x18\t \x01(\r\x12\x15\n\rstall_seconds\x18\n \x01(\x01\x12\x10\n\x08protocol\x18\x0b \x01(\r\x12\x14\n\x0ctask_version\x18\x0c \x01(\r\x12\x1d\n\x05patch\x18\r \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x12\n\npatch_base\x18\x0e \x01(\t\x12\x18\n\x10max_riding_bytes\x18\x0f \x01(\r\x12\x11\n\tkept_work\x18\x10 \x01(\t\x1a=\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.fedge.v1.Blob:\x02\x38\x01\":\n\nWithdrawal\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x18\n\x10rejected_because\x18\x02 \x01(\t\"\x17\n\x08JobEnded\x12\x0b\n\x03job\x18\x01 \x01(\t\"7\n\x05Pulse\x12\x1b\n\x13next_within_seconds\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\"\x0f\n\rModelsChanged\"\x91\x01\n\tHeartbeat\x12&\n\x04held\x18\x01 \x03(\x0b\x32\x18.fedge.v1.Heartbeat.Held\x1a\\\n\x04Held\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\x10\n\x08progress\x18\x04 \x01(\t\x12\x12\n\nis_stalled\x18\x05 \x01(\x08\"\xd7\x01\n\x06Result\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12.\n\x07metrics\x18\x03 \x03(\x0b\x32\x1d.fedge.v1.Result.MetricsEntry\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x1f\n\x07payload\x18\x05 \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x16\n\x0estate_was_lost\x18\x06 \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"N\n\x07\x46\x61ilure\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65\x63lined\x18\x03 \x01(\x08\x12\r\n\x05\x66\x61ult\x18\x04 \x01(\t\" \n\x03Log\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"J\n\x04Want\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0e\n\x06length\x18\x04 \x01(\r\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"I\n\x0bUploadPiece\x12\"\n\x06result\x18\x01 \x01(\x0b\x32\x10.fedge.v1.ResultH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"\x18\n\x06Offset\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x32\xed\x01\n\x0c\x46leetService\x12\x43\n\x07\x43onnect\x12\x16.fedge.v1.AgentMessage\x1a\x1c.fedge.v1.CoordinatorMessage(\x01\x30\x01\x12/\n\x08\x44ownload\x12\x0e.fedge.v1.Want\x1a\x0f.fedge.v1.Chunk(\x01\x30\x01\x12\x35\n\x06Upload\x12\x15.fedge.v1.UploadPiece\x1a\x10.fedge.v1.Offset(\x01\x30\x01\x12\x30\n\x04Ping\x12\x15.fedge.v1.PingRequest\x1a\x11.fedge.v1.Welcomeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,45 +46,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COORDINATORMESSAGE']._serialized_start=347
   _globals['_COORDINATORMESSAGE']._serialized_end=627
   _globals['_HELLO']._serialized_start=629
-  _globals['_HELLO']._serialized_end=709
-  _globals['_STANDING']._serialized_start=712
-  _globals['_STANDING']._serialized_end=869
-  _globals['_STANDING_LABELSENTRY']._serialized_start=824
-  _globals['_STANDING_LABELSENTRY']._serialized_end=869
-  _globals['_WELCOME']._serialized_start=871
-  _globals['_WELCOME']._serialized_end=948
-  _globals['_ASSIGNMENT']._serialized_start=951
-  _globals['_ASSIGNMENT']._serialized_end=1365
-  _globals['_ASSIGNMENT_INPUTSENTRY']._serialized_start=1304
-  _globals['_ASSIGNMENT_INPUTSENTRY']._serialized_end=1365
-  _globals['_WITHDRAWAL']._serialized_start=1367
-  _globals['_WITHDRAWAL']._serialized_end=1425
-  _globals['_JOBENDED']._serialized_start=1427
-  _globals['_JOBENDED']._serialized_end=1450
-  _globals['_PULSE']._serialized_start=1452
-  _globals['_PULSE']._serialized_end=1507
-  _globals['_MODELSCHANGED']._serialized_start=1509
-  _globals['_MODELSCHANGED']._serialized_end=1524
-  _globals['_HEARTBEAT']._serialized_start=1526
-  _globals['_HEARTBEAT']._serialized_end=1651
-  _globals['_HEARTBEAT_HELD']._serialized_start=1579
-  _globals['_HEARTBEAT_HELD']._serialized_end=1651
-  _globals['_RESULT']._serialized_start=1654
-  _globals['_RESULT']._serialized_end=1845
-  _globals['_RESULT_METRICSENTRY']._serialized_start=1799
-  _globals['_RESULT_METRICSENTRY']._serialized_end=1845
-  _globals['_FAILURE']._serialized_start=1847
-  _globals['_FAILURE']._serialized_end=1910
-  _globals['_LOG']._serialized_start=1912
-  _globals['_LOG']._serialized_end=1944
-  _globals['_WANT']._serialized_start=1946
-  _globals['_WANT']._serialized_end=2020
-  _globals['_CHUNK']._serialized_start=2022
-  _globals['_CHUNK']._serialized_end=2043
-  _globals['_UPLOADPIECE']._serialized_start=2045
-  _globals['_UPLOADPIECE']._serialized_end=2118
-  _globals['_OFFSET']._serialized_start=2120
-  _globals['_OFFSET']._serialized_end=2144
-  _globals['_FLEETSERVICE']._serialized_start=2147
-  _globals['_FLEETSERVICE']._serialized_end=2384
+  _globals['_HELLO']._serialized_end=723
+  _globals['_STANDING']._serialized_start=726
+  _globals['_STANDING']._serialized_end=883
+  _globals['_STANDING_LABELSENTRY']._serialized_start=838
+  _globals['_STANDING_LABELSENTRY']._serialized_end=883
+  _globals['_WELCOME']._serialized_start=885
+  _globals['_WELCOME']._serialized_end=962
+  _globals['_ASSIGNMENT']._serialized_start=965
+  _globals['_ASSIGNMENT']._serialized_end=1398
+  _globals['_ASSIGNMENT_INPUTSENTRY']._serialized_start=1337
+  _globals['_ASSIGNMENT_INPUTSENTRY']._serialized_end=1398
+  _globals['_WITHDRAWAL']._serialized_start=1400
+  _globals['_WITHDRAWAL']._serialized_end=1458
+  _globals['_JOBENDED']._serialized_start=1460
+  _globals['_JOBENDED']._serialized_end=1483
+  _globals['_PULSE']._serialized_start=1485
+  _globals['_PULSE']._serialized_end=1540
+  _globals['_MODELSCHANGED']._serialized_start=1542
+  _globals['_MODELSCHANGED']._serialized_end=1557
+  _globals['_HEARTBEAT']._serialized_start=1560
+  _globals['_HEARTBEAT']._serialized_end=1705
+  _globals['_HEARTBEAT_HELD']._serialized_start=1613
+  _globals['_HEARTBEAT_HELD']._serialized_end=1705
+  _globals['_RESULT']._serialized_start=1708
+  _globals['_RESULT']._serialized_end=1923
+  _globals['_RESULT_METRICSENTRY']._serialized_start=1877
+  _globals['_RESULT_METRICSENTRY']._serialized_end=1923
+  _globals['_FAILURE']._serialized_start=1925
+  _globals['_FAILURE']._serialized_end=2003
+  _globals['_LOG']._serialized_start=2005
+  _globals['_LOG']._serialized_end=2037
+  _globals['_WANT']._serialized_start=2039
+  _globals['_WANT']._serialized_end=2113
+  _globals['_CHUNK']._serialized_start=2115
+  _globals['_CHUNK']._serialized_end=2136
+  _globals['_UPLOADPIECE']._serialized_start=2138
+  _globals['_UPLOADPIECE']._serialized_end=2211
+  _globals['_OFFSET']._serialized_start=2213
+  _globals['_OFFSET']._serialized_end=2237
+  _globals['_FLEETSERVICE']._serialized_start=2240
+  _globals['_FLEETSERVICE']._serialized_end=2477
 # @@protoc_insertion_point(module_scope)

@@ -52,14 +52,16 @@ class CoordinatorMessage(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., withdrawal: _Optional[_Union[Withdrawal, _Mapping]] = ..., job_ended: _Optional[_Union[JobEnded, _Mapping]] = ..., models_changed: _Optional[_Union[ModelsChanged, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "standing")
+    __slots__ = ("protocol", "version", "standing", "boot")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STANDING_FIELD_NUMBER: _ClassVar[int]
+    BOOT_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     standing: Standing
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ...) -> None: ...
+    boot: str
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., boot: _Optional[str] = ...) -> None: ...
 
 class Standing(_message.Message):
     __slots__ = ("datasets", "labels", "device", "sits_out")
@@ -93,7 +95,7 @@ class Welcome(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., time: _Optional[float] = ..., jobs: _Optional[_Iterable[str]] = ..., roots_digest: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("id", "job", "round", "kind", "bundle", "inputs", "options", "max_result_bytes", "kept_round", "stall_seconds", "protocol", "task_version", "patch", "patch_base", "max_riding_bytes")
+    __slots__ = ("id", "job", "round", "kind", "bundle", "inputs", "options", "max_result_bytes", "kept_round", "stall_seconds", "protocol", "task_version", "patch", "patch_base", "max_riding_bytes", "kept_work")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +118,7 @@ class Assignment(_message.Message):
     PATCH_FIELD_NUMBER: _ClassVar[int]
     PATCH_BASE_FIELD_NUMBER: _ClassVar[int]
     MAX_RIDING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_WORK_FIELD_NUMBER: _ClassVar[int]
     id: str
     job: str
     round: int
@@ -131,7 +134,8 @@ class Assignment(_message.Message):
     patch: Blob
     patch_base: str
     max_riding_bytes: int
-    def __init__(self, id: _Optional[str] = ..., job: _Optional[str] = ..., round: _Optional[int] = ..., kind: _Optional[str] = ..., bundle: _Optional[_Union[Blob, _Mapping]] = ..., inputs: _Optional[_Mapping[str, Blob]] = ..., options: _Optional[str] = ..., max_result_bytes: _Optional[int] = ..., kept_round: _Optional[int] = ..., stall_seconds: _Optional[float] = ..., protocol: _Optional[int] = ..., task_version: _Optional[int] = ..., patch: _Optional[_Union[Blob, _Mapping]] = ..., patch_base: _Optional[str] = ..., max_riding_bytes: _Optional[int] = ...) -> None: ...
+    kept_work: str
+    def __init__(self, id: _Optional[str] = ..., job: _Optional[str] = ..., round: _Optional[int] = ..., kind: _Optional[str] = ..., bundle: _Optional[_Union[Blob, _Mapping]] = ..., inputs: _Optional[_Mapping[str, Blob]] = ..., options: _Optional[str] = ..., max_result_bytes: _Optional[int] = ..., kept_round: _Optional[int] = ..., stall_seconds: _Optional[float] = ..., protocol: _Optional[int] = ..., task_version: _Optional[int] = ..., patch: _Optional[_Union[Blob, _Mapping]] = ..., patch_base: _Optional[str] = ..., max_riding_bytes: _Optional[int] = ..., kept_work: _Optional[str] = ...) -> None: ...
 
 class Withdrawal(_message.Message):
     __slots__ = ("assignment", "rejected_because")
@@ -162,22 +166,24 @@ class ModelsChanged(_message.Message):
 class Heartbeat(_message.Message):
     __slots__ = ("held",)
     class Held(_message.Message):
-        __slots__ = ("assignment", "job", "round", "progress")
+        __slots__ = ("assignment", "job", "round", "progress", "is_stalled")
         ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
         JOB_FIELD_NUMBER: _ClassVar[int]
         ROUND_FIELD_NUMBER: _ClassVar[int]
         PROGRESS_FIELD_NUMBER: _ClassVar[int]
+        IS_STALLED_FIELD_NUMBER: _ClassVar[int]
         assignment: str
         job: str
         round: int
         progress: str
-        def __init__(self, assignment: _Optional[str] = ..., job: _Optional[str] = ..., round: _Optional[int] = ..., progress: _Optional[str] = ...) -> None: ...
+        is_stalled: bool
+        def __init__(self, assignment: _Optional[str] = ..., job: _Optional[str] = ..., round: _Optional[int] = ..., progress: _Optional[str] = ..., is_stalled: bool = ...) -> None: ...
     HELD_FIELD_NUMBER: _ClassVar[int]
     held: _containers.RepeatedCompositeFieldContainer[Heartbeat.Held]
     def __init__(self, held: _Optional[_Iterable[_Union[Heartbeat.Held, _Mapping]]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("assignment", "samples", "metrics", "seconds", "payload")
+    __slots__ = ("assignment", "samples", "metrics", "seconds", "payload", "state_was_lost")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -190,22 +196,26 @@ class Result(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    STATE_WAS_LOST_FIELD_NUMBER: _ClassVar[int]
     assignment: str
     samples: int
     metrics: _containers.ScalarMap[str, float]
     seconds: float
     payload: Blob
-    def __init__(self, assignment: _Optional[str] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., payload: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
+    state_was_lost: bool
+    def __init__(self, assignment: _Optional[str] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., payload: _Optional[_Union[Blob, _Mapping]] = ..., state_was_lost: bool = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("assignment", "reason", "declined")
+    __slots__ = ("assignment", "reason", "declined", "fault")
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     DECLINED_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
     assignment: str
     reason: str
     declined: bool
-    def __init__(self, assignment: _Optional[str] = ..., reason: _Optional[str] = ..., declined: bool = ...) -> None: ...
+    fault: str
+    def __init__(self, assignment: _Optional[str] = ..., reason: _Optional[str] = ..., declined: bool = ..., fault: _Optional[str] = ...) -> None: ...
 
 class Log(_message.Message):
     __slots__ = ("job", "text")

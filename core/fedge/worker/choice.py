@@ -3,25 +3,22 @@
 import pkgutil
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from fedge.errors import FedgeError
 from fedge.job import Job, parse_job
-from fedge.worker.messages import Fault, Files, Report, Request, Setup, WorkFailed
+from fedge.worker.host import Host, Runner
+from fedge.worker.messages import Fault, Setup, WorkFailed
 
 
-class Runner(Protocol):
-    def run(self, request: Request, inputs: Files, outputs: Files) -> Report: ...
-
-
-def choose_runner(setup: Setup, progress: Callable[[int, int], None]) -> Runner:
+def choose_runner(setup: Setup, progress: Callable[[int, int], None]) -> Host:
     name = "fedge.pytorch.virtual:VirtualRunner" if setup.split else "fedge.pytorch.runner:TaskRunner"
     # A probe has no job. One that cannot be read fails its first request, which has someone to tell.
     with suppress(Exception):
         name = read_job(setup).method.runner or name
     runner: Runner = pkgutil.resolve_name(setup.runner or name)(setup, progress)
-    return runner
+    return Host(runner, partial(read_job, setup), setup.agent)
 
 
 def read_job(setup: Setup) -> Job:

@@ -51,16 +51,24 @@ class Request:
     options: dict[str, Any] = field(default_factory=dict)
     # Whose turn it is, in a simulation.
     agent: str = ""
+    # The id that the output "kept" is stamped with, and the one that the input "kept" should have, if that is known.
+    work: str = ""
+    kept_work: str = ""
+    # The device has nothing from the round that it last counted in. Any input "kept" is from another.
+    is_out_of_step: bool = False
 
 
 @dataclass(frozen=True)
 class Report:
     samples: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
+    state_was_lost: bool = False
 
 
 class Fault(StrEnum):
     JOB = "job"
+    # The device's data could not be read, or there is none. That may pass by itself.
+    DATA = "data"
     SYSTEM = "system"
     # This device cannot run the job at all, such as for want of a package.
     UNFIT = "unfit"

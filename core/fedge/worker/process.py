@@ -187,7 +187,8 @@ class Worker:
         else:
             metrics = list(message["metrics"].items())[:MAX_METRICS]
             samples = min(max(int(message["samples"]), 0), 2**53)
-            answer.set_result(Report(samples, {_clean(k, MAX_METRIC_NAME): float(v) for k, v in metrics}))
+            named = {_clean(name, MAX_METRIC_NAME): float(value) for name, value in metrics}
+            answer.set_result(Report(samples, named, bool(message["state_was_lost"])))
 
     def _read_output(self) -> None:
         with suppress(BlockingIOError):

@@ -11,15 +11,15 @@ from torch.optim import Optimizer
 
 from fedge.errors import FedgeError
 from fedge.job import Job
-from fedge.methods.base import Correction
+from fedge.methods.base import KEPT_PREFIX, Correction
 from fedge.tensors.layout import Layout
 from fedge.tensors.vector import by_name
 
 if TYPE_CHECKING:
     from fedge.pytorch.task import Task
 
-# Prefixes in the file that a device keeps, beside its private tensors.
-_METHOD, _OPTIMIZER = "method/", "optimizer/"
+# In the file that a device keeps, beside its private tensors and the method's.
+_OPTIMIZER = "optimizer/"
 
 
 class LocalRound:
@@ -30,11 +30,14 @@ class LocalRound:
         layout: Layout,
         inputs: Mapping[str, BinaryIO],
         kept: Mapping[str, Tensor],
-        lr_scale: float,
+        options: Mapping[str, Any],
+        samples: int,
     ) -> None:
-        self._job, self._model, self._layout, self._inputs, self._lr_scale = job, model, layout, inputs, lr_scale
+        self._job, self._model, self._layout, self._inputs = job, model, layout, inputs
+        #: What the coordinator's half asked for, and the size of this device's training data.
+        self.options, self.samples = options, samples
         #: The method's tensors from this device's last round that counted. What it leaves here is kept in turn.
-        self.kept = {name: t.to(self._device) for name, t in _under(_METHOD, kept).items()}
+        self.kept = {name: t.to(self._device) for name, t in _under(KEPT_PREFIX, kept).items()}
         #: The sum of the steps' learning rates; None unless all were plain SGD at one rate.
         self.plain_sgd_lr_sum: float | None = 0.0
         self._optimizer_state = _under(_OPTIMIZER, kept)
@@ -89,7 +92,7 @@ class LocalRound:
             )
 
     def to_keep(self) -> dict[str, Tensor]:
-        tensors = {_METHOD + name: tensor for name, tensor in self.kept.items()}
+        tensors = {KEPT_PREFIX + name: tensor for name, tensor in self.kept.items()}
         for number, optimizer in enumerate(self._optimizers if self._job.train.keep_optimizer else ()):
             for index, state in optimizer.state_dict()["state"].items():
                 for key, value in state.items():
@@ -106,7 +109,7 @@ class LocalRound:
 
     def _adopt(self, optimizer: Optimizer) -> Optimizer:
         for group in optimizer.param_groups:
-            group["lr"] = group["lr"] * self._lr_scale
+            group["lr"] = group["lr"] * self.options.get("lr_scale", 1)
         if kept := _under(f"{len(self._optimizers)}/", self._optimizer_state):
             _restore(optimizer, kept)
         self._optimizers.append(optimizer)
