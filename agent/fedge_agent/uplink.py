@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import random
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -45,7 +46,7 @@ class Uplink:
         self.problem, self.clock = "connecting", Clock()
         self._renewal = Renewal(state_dir, config_file, config, self.clock)
         self._config, self._standing, self._on_message = config, standing, on_message
-        self._announced = pb.Standing()
+        self._announced, self._boot = pb.Standing(), secrets.token_hex(8)
         self._redial = asyncio.Event()
         # Of a cluster: how long its leader has promised to be silent at most.
         self._promised, self._heard_at = math.inf, 0.0
@@ -101,7 +102,8 @@ class Uplink:
         connection = Connection(address, self.identity, self._config().proxy)
         try:
             self._announced = self._standing()
-            welcome = await connection.greet(pb.Hello(protocol=PROTOCOL, version=__version__, standing=self._announced))
+            hello = pb.Hello(protocol=PROTOCOL, version=__version__, standing=self._announced, boot=self._boot)
+            welcome = await connection.greet(hello)
         except BaseException as error:
             await connection.close()
             if isinstance(error, LinkLost):
