@@ -20,7 +20,7 @@ from fedge.privacy.guard import Guard
 from fedge.settings.privacy import Privacy
 from fedge.tensors.model import Model
 from fedge.v1 import fleet_pb2 as pb
-from fedge.worker.messages import Request
+from fedge.worker_messages import Request
 from fedge_admin.job_files import read_job
 from fedge_admin.loopback import COORDINATOR, LoopbackFleet
 from fedge_rounds import write_job

@@ -24,7 +24,7 @@ from sklearn.linear_model import LogisticRegression
 import fedge
 from fedge.pytorch.onnx_export import export_onnx
 from fedge.serving.int8 import make_int8
-from fedge.serving.model import Model
+from fedge.serving.onnx_model import OnnxModel
 from fedge.serving.samples import read_images
 from fedge.settings.job import Train
 from fedge.tasks.images.task import Images
@@ -74,7 +74,7 @@ def fitted_resnet(folder):
 
 
 def accuracy(path, files, labels):
-    model = Model(path, cuda=False)
+    model = OnnxModel(path, cuda=False)
     answers = [model.run(each.feed)["output"].argmax(1) for each in read_images(model, files)]
     return 100 * np.mean(np.concatenate(answers) == labels)
 
@@ -116,8 +116,8 @@ def int8(folder, source, samples):
     for name, dataset in (("--int8", None), ("--int8 --dataset", folder)):
         # No loss is refused here, so that a miss is measured too.
         print(f"{name}: {make_int8(paths['float'], paths[name], dataset, max_loss=100)}")
-    pixels = next(read_images(Model(paths["float"]), files[:1])).feed["input"]
-    models = [Model(path, cuda=False, threads=1) for path in paths.values()]
+    pixels = next(read_images(OnnxModel(paths["float"]), files[:1])).feed["input"]
+    models = [OnnxModel(path, cuda=False, threads=1) for path in paths.values()]
     times = seconds_each([partial(model.run, {"input": pixels}) for model in models], 2, 20)
     sizes, scores = [path.stat().st_size for path in paths.values()], []
     for (name, path), size, seconds in zip(paths.items(), sizes, times, strict=True):

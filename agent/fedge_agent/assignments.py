@@ -17,7 +17,7 @@ from fedge.privacy import MASKING
 from fedge.text import duration
 from fedge.v1 import fleet_pb2 as pb
 from fedge.worker.device_state import collect_kept
-from fedge.worker.messages import Fault, Request, WorkFailed
+from fedge.worker_messages import Fault, Request, WorkFailed
 from fedge_agent import metrics, vetting
 from fedge_agent.config import Config
 from fedge_agent.connection import Connection, TooLate

@@ -83,7 +83,7 @@ class Connection:
             lineup: Lineup = await call
             return lineup
 
-    def can_ride(self, payload: Blob, assignment: pb.Assignment) -> bool:
+    def can_inline(self, payload: Blob, assignment: pb.Assignment) -> bool:
         """In one message, a payload holds up heartbeats no longer than as much in chunks would."""
         return payload.size <= max(INLINE_BYTES, min(assignment.max_riding_bytes, self._pacers["up"].in_flight_bytes))
 

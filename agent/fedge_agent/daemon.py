@@ -22,7 +22,7 @@ from fedge_agent import config, metrics
 from fedge_agent.assignments import Assignments
 from fedge_agent.connection import Connection
 from fedge_agent.limits import Limits, hottest, is_on_battery
-from fedge_agent.models.device import Device
+from fedge_agent.models.resources import Resources
 from fedge_agent.models.sync import ModelSync
 from fedge_agent.status import serve_status
 from fedge_agent.uplink import Uplink
@@ -50,7 +50,7 @@ class Agent:
             state_dir, lambda: self._config, self._limits, self._workers, lambda: self._uplink.identity
         )
         self._models = ModelSync(
-            Device(state_dir, lambda: self._config, self._limits, self._workers, self._assignments.turn)
+            Resources(state_dir, lambda: self._config, self._limits, self._workers, self._assignments.turn)
         )
         self._lines_left, self._sat_out = _MAX_LINES, ""
         _measure_device(state_dir)

@@ -19,9 +19,9 @@ from fedge.link.diagnose import diagnose, is_unreachable
 from fedge.link.identity import BACKDATE_SECONDS, Identity
 from fedge.v1.fleet_pb2 import PingRequest
 from fedge.v1.fleet_pb2_grpc import FleetServiceStub
-from fedge.worker.messages import Request, Setup, WorkFailed
 from fedge.worker.process import Worker
 from fedge.worker.sandbox import confines_sockets, landlock_version
+from fedge.worker_messages import Request, Setup, WorkFailed
 from fedge_agent.config import Config
 from fedge_agent.limits import hottest
 

@@ -1,6 +1,6 @@
 """What the agent has on disk for a job, until that ends.
 
-work/JOB/blobs/     the inputs of the latest assignment, whole or in part; those that rode along stay in memory
+work/JOB/blobs/     the inputs of the latest assignment, whole or in part; those that came inline stay in memory
 work/JOB/results/   finished work of the latest round, until the next begins
 work/JOB/code/      the job's folder
 """

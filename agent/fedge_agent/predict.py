@@ -14,7 +14,7 @@ from fedge.errors import BadInput
 from fedge.text import listing, printable
 
 if TYPE_CHECKING:
-    from fedge.serving.model import Model
+    from fedge.serving.onnx_model import OnnxModel
 
 _VALUES_SHOWN = 10
 
@@ -50,18 +50,18 @@ def predict(
     raise typer.Exit(BadInput.exit_status if errors else 0)
 
 
-def _open(name: str, state_dir: Path | None) -> "Model":
-    from fedge.serving.model import Model
+def _open(name: str, state_dir: Path | None) -> "OnnxModel":
+    from fedge.serving.onnx_model import OnnxModel
     from fedge.serving.predictor import Predictor
 
     if name.lower().endswith(".onnx") and (Path(name).exists() or "/" in name):
-        return Model(Path(name).resolve(strict=True))
+        return OnnxModel(Path(name).resolve(strict=True))
     return Predictor(name, state_dir or os.environ.get("STATE_DIRECTORY", "").partition(":")[0]).current()
 
 
-def _expanded(model: "Model", path: Path) -> Iterator[Path]:
+def _expanded(model: "OnnxModel", path: Path) -> Iterator[Path]:
+    from fedge.data.images.files import images_in
     from fedge.serving.samples import image_size
-    from fedge.tasks.vision.files import images_in
 
     if not path.is_dir():
         yield path

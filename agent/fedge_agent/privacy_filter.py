@@ -10,7 +10,7 @@ from fedge.methods.exchange import Reply
 from fedge.privacy.guard import Guard
 from fedge.settings.privacy import Privacy
 from fedge.v1 import fleet_pb2 as pb
-from fedge.worker.messages import Request
+from fedge.worker_messages import Request
 from fedge_agent.job_folder import Finished, JobFolder
 
 

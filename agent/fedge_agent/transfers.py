@@ -11,8 +11,8 @@ from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.link.transfer import Corrupt
 from fedge.v1 import fleet_pb2 as pb
-from fedge.worker.messages import Fault, Request, WorkFailed
 from fedge.worker.process import Worker
+from fedge.worker_messages import Fault, Request, WorkFailed
 from fedge_agent import metrics
 from fedge_agent.connection import Connection, LinkLost
 from fedge_agent.job_folder import Code, Finished, JobFolder
@@ -81,7 +81,7 @@ class Transfers:
         result, payload, count = finished.result, finished.payload, partial(self._count, held)
 
         async def deliver(connection: Connection) -> None:
-            if connection.can_ride(payload, held.assignment):
+            if connection.can_inline(payload, held.assignment):
                 held.asked.clear()
                 return connection.send_whole(result, payload, count)
             async with self._upload_turn:

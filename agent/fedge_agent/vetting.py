@@ -6,7 +6,7 @@ from typing import NoReturn
 from fedge.settings.built_in import task_version
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
-from fedge.worker.messages import Fault, WorkFailed
+from fedge.worker_messages import Fault, WorkFailed
 from fedge_agent.config import Config
 from fedge_agent.job_folder import Code, JobFolder
 from fedge_agent.limits import Limits

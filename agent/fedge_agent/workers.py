@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedge.worker.messages import REMOTE_INPUTS, Setup
 from fedge.worker.process import Worker
+from fedge.worker_messages import REMOTE_INPUTS, Setup
 from fedge_agent import metrics
 from fedge_agent.config import Config
 from fedge_agent.job_folder import Code

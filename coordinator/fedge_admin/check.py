@@ -8,11 +8,11 @@ import safetensors.numpy
 
 from fedge.blob import Blob
 from fedge.job import Job
-from fedge.serving.external import MODEL_NAME, unpack
-from fedge.serving.model import Port
-from fedge.serving.session import metadata_of, open_session
-from fedge.worker.messages import Fault, WorkFailed
+from fedge.onnx_files.external import MODEL_NAME, unpack
+from fedge.onnx_files.session import metadata_of, open_session
+from fedge.serving.onnx_model import Port
 from fedge.worker.sandbox import landlock_version
+from fedge.worker_messages import Fault, WorkFailed
 from fedge_admin.job_files import JobFiles
 from fedge_admin.output import note
 from fedge_admin.simulation.options import Options

@@ -1,6 +1,6 @@
 """Federated learning for real fleets of edge devices."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,17 +10,16 @@ if TYPE_CHECKING:
 __all__ = ["Predictor", "Task"]
 __version__ = "0.1.0"
 
+# Task needs torch, which the daemons and the commands must not pay for.
+_ON_FIRST_USE = {
+    "Predictor": "fedge.serving.predictor:Predictor",
+    "Task": "fedge.pytorch.task:Task",
+    "reid": "fedge.reid",
+    "streams": "fedge.streams",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # Task needs torch, which the daemons and the commands must not pay for.
-    if name == "Task":
-        from fedge.pytorch.task import Task
-
-        return Task
-    if name == "Predictor":
-        from fedge.serving.predictor import Predictor
-
-        return Predictor
-    if name in ("reid", "streams"):
-        return importlib.import_module(f"fedge.{name}")
-    raise AttributeError(f"module 'fedge' has no attribute {name!r}")
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'fedge' has no attribute {name!r}")
+    return pkgutil.resolve_name(_ON_FIRST_USE[name])

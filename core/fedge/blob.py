@@ -13,11 +13,11 @@ from blake3 import blake3
 
 from fedge.files import open_in_place
 
-# Up to this size a payload rides in its message and lives in the database. It is small enough not to hold
+# Up to this size a payload goes inline in its message and lives in the database. It is small enough not to hold
 # up a heartbeat on a slow link.
 INLINE_BYTES = 64 * 1024
 CHUNK_BYTES = 1024 * 1024
-# Up to this size a result stays in memory, and may ride in its message where the link is fast and the fleet small.
+# Up to this size a result stays in memory, and may go inline where the link is fast and the fleet small.
 WHOLE_BYTES = CHUNK_BYTES - 8192
 
 

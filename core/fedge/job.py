@@ -1,6 +1,6 @@
 """A whole job: the tables of job.toml, with its method and its task found by name and checked against each other."""
 
-import importlib
+import pkgutil
 import re
 from collections.abc import Mapping
 from typing import Any, Self
@@ -68,7 +68,7 @@ class Job(JobSettings):
 
 
 def _params_of(built_in: str) -> Any:
-    return importlib.import_module(BUILT_IN[built_in].location.rpartition(".")[0] + ".params").Params
+    return pkgutil.resolve_name(BUILT_IN[built_in].params)
 
 
 def parse_job(data: bytes) -> Job:

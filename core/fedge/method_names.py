@@ -1,5 +1,6 @@
 """Training methods, chosen by `[method] name`. Other packages add theirs as entry points in the group below."""
 
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,10 +17,10 @@ from fedge.methods.krum import MultiKrum
 from fedge.methods.scaffold import Scaffold
 from fedge.methods.trimmed import Median, TrimmedMean
 from fedge.text import suggest
-from fedge.trees.method import Trees
 
 ENTRY_POINTS = "fedge.methods"
-METHODS: dict[str, type[Method]] = {
+# A method that lives with its runner, on a floor above, is given as module:Class.
+METHODS: dict[str, type[Method] | str] = {
     "fedavg": FedAvg,
     "fedprox": FedProx,
     "fedbn": FedBN,
@@ -34,13 +35,18 @@ METHODS: dict[str, type[Method]] = {
     "multi_krum": MultiKrum,
     "fedbuff": FedBuff,
     "gossip": Gossip,
-    "trees": Trees,
+    "trees": "fedge.trees.method:Trees",
 }
 
 
 def choose_method(table: Mapping[str, Any]) -> Method:
     name = _folded(str(table.get("name", "fedavg")))
-    return (METHODS.get(name) or _installed(name)).model_validate({**table, "name": name})
+    return method_class(name).model_validate({**table, "name": name})
+
+
+def method_class(name: str) -> type[Method]:
+    found = METHODS.get(name) or _installed(name)
+    return pkgutil.resolve_name(found) if isinstance(found, str) else found
 
 
 def _folded(name: str) -> str:

@@ -1,17 +1,16 @@
 """The tables of keys, against the schemas: nothing missing, nothing invented, and the same defaults."""
 
-import importlib
+import pkgutil
 import re
 import tomllib
 
 import pytest
 
 import fedge
-from fedge.compression import Transfer
-from fedge.job import Job, Model
-from fedge.method_names import METHODS, choose_method
+from fedge.job import Job
+from fedge.method_names import METHODS, choose_method, method_class
 from fedge.settings.built_in import BUILT_IN
-from fedge.settings.job import Agents, Evaluate, Train
+from fedge.settings.job import Agents, Evaluate, ModelSettings, Train, Transfer
 from fedge.settings.privacy import Demands, Privacy
 from fedge.text import parse_duration
 from fedge.trees.params import Parameters
@@ -22,7 +21,7 @@ from support.installs import CHECKOUT
 from support.manual import code_spans, read, section, table
 
 SETTINGS = "docs/configuration.md"
-JOB_TABLES = {"agents": Agents, "model": Model, "train": Train, "transfer": Transfer, "privacy": Privacy}
+JOB_TABLES = {"agents": Agents, "model": ModelSettings, "train": Train, "transfer": Transfer, "privacy": Privacy}
 JOB_TABLES |= {"evaluate": Evaluate}
 # A page, a heading, a schema, and those of its keys that have a table of their own.
 REFERENCES = [
@@ -34,8 +33,8 @@ REFERENCES = [
     (SETTINGS, "Which code runs", CodePolicy, ()),
     ("docs/tasks/trees.md", "`[method]`", Parameters, ()),
     *(
-        (f"docs/tasks/{name}.md", "`[params]`", importlib.import_module(f"fedge.tasks.{name}.params").Params, ())
-        for name in BUILT_IN
+        (f"docs/tasks/{name}.md", "`[params]`", pkgutil.resolve_name(task.params), ())
+        for name, task in BUILT_IN.items()
     ),
 ]
 # Keys that a method inherits, or fills in itself, and refuses from job.toml.
@@ -84,7 +83,7 @@ def test_every_method_is_listed_with_its_keys_and_defaults():
     for name, cell in rows.items():
         spans = code_spans(cell.replace("FedAvg's", rows["fedavg"]))
         written = dict(span.partition(" = ")[::2] for span in spans)
-        fields = fields_of(METHODS[name])
+        fields = fields_of(method_class(name))
         assert written.keys() == fields.keys() - {"name", *REFUSED.get(name, ())}, name
         for key, default in written.items():
             assert (value_of(default) if default else None) == fields[key].default, f"{name}: {key}"

@@ -10,7 +10,7 @@ from support.commands import run
 from support.jobs import write_job
 from support.simulations import assert_same_weights, weights_of
 
-# Each site pulls every weight towards its own `step`, with seeded noise. The model is too large to ride in a message.
+# Each site pulls every weight towards its own `step`, with seeded noise. The model is too large to go inline.
 PULLED = """
 class Job(Adder):
     def model(self):

@@ -6,7 +6,7 @@ import safetensors.numpy
 from torch import nn
 
 from fedge.errors import FedgeError
-from fedge.worker.messages import Request
+from fedge.worker_messages import Request
 from support.in_process import Given, Run
 
 

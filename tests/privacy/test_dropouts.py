@@ -14,7 +14,7 @@ from fedge.privacy.guard import Guard
 from fedge.privacy.party import Party
 from fedge.privacy.secure_sum import draw_graph
 from fedge.v1.masking_pb2 import Keys, Neighbours, Shares, Survivors
-from fedge.worker.messages import Request
+from fedge.worker_messages import Request
 from fedge_coordinator.trust.authority import Authority
 from support.cohort import Cohort, identity, training, unpacked, update
 

@@ -11,28 +11,28 @@ from fedge.errors import BadInput, FedgeError
 from fedge.serving.tolerance import is_within
 from fedge.v1 import rollout_pb2 as pb
 from fedge_admin.commands.models import parse_share
-from fedge_coordinator.rollout.canary import decide
-from fedge_coordinator.rollout.messages import holding_of
-from fedge_coordinator.rollout.versions import (
+from fedge_coordinator.model_versions import (
     Contents,
     Device,
     Holding,
-    Terms,
-    Trial,
+    RolloutPolicy,
+    TrialReport,
     Version,
     target,
     to_retire,
     to_roll_back,
 )
+from fedge_coordinator.rollout.canary import decide
+from fedge_coordinator.rollout.messages import holding_of
 
 CONTENTS = Contents(job="0" * 8, round=1, metrics={}, dataset="data", files={}, task_version=0, stall=600)
-GOOD = Trial("ready", samples=100, score=0.9, current_score=0.8, seconds=0.01, current_seconds=0.01)
-NO_DATA = Trial("ready", "not scored: it has no test data")
+GOOD = TrialReport("ready", samples=100, score=0.9, current_score=0.8, seconds=0.01, current_seconds=0.01)
+NO_DATA = TrialReport("ready", "not scored: it has no test data")
 
 
-def version(number=2, state="canary", **terms):
-    terms = Terms(**{"metric": "accuracy", "canary": 0.1, **terms})
-    return Version(f"id{number}", "digits", number, state, "", 0, "admin", terms, CONTENTS)
+def version(number=2, state="canary", **policy):
+    policy = RolloutPolicy(**{"metric": "accuracy", "canary": 0.1, **policy})
+    return Version(f"id{number}", "digits", number, state, "", 0, "admin", policy, CONTENTS)
 
 
 def devices(number, **fields):
@@ -52,8 +52,8 @@ def play(trying, fleet, answer, elapsed=0):
     return decision, asked
 
 
-def judged(*trials, **terms):
-    return play(version(canary=1, **terms), devices(len(trials)), lambda name: trials[int(name[3:])])[0]
+def judged(*trials, **policy):
+    return play(version(canary=1, **policy), devices(len(trials)), lambda name: trials[int(name[3:])])[0]
 
 
 @pytest.mark.parametrize(("fleet", "share", "seats"), [(3, 0.1, 1), (100, 0.07, 7), (25, 0.1, 3), (4, 1, 4)])
@@ -73,7 +73,7 @@ def test_a_seat_passes_over_whoever_is_offline_lacks_data_or_must_wait():
     line = play(version(canary=1), devices(10), lambda _: GOOD)[1]
     changes = {line[0]: {"is_online": False}, line[1]: {"datasets": []}, line[2]: {"holding": Holding()}}
     fleet = [replace(device, **changes.get(device.name, {})) for device in devices(10)]
-    answers = {line[3]: Trial("waiting", "on battery power"), line[4]: NO_DATA, line[5]: Trial("skipped")}
+    answers = {line[3]: TrialReport("waiting", "on battery power"), line[4]: NO_DATA, line[5]: TrialReport("skipped")}
     decision, asked = play(version(), fleet, lambda name: answers.get(name, GOOD))
     assert (decision.state, asked) == ("live", line[3:7])
 
@@ -110,14 +110,14 @@ def test_half_of_the_seats_will_do_when_the_rest_are_away(online, elapsed, state
 
 
 def test_a_canary_at_work_is_waited_for():
-    assert judged(GOOD, Trial("checking")).reason == "1 of 2 canaries in; waiting for pi-1 (checking)"
+    assert judged(GOOD, TrialReport("checking")).reason == "1 of 2 canaries in; waiting for pi-1 (checking)"
 
 
 def test_one_failure_turns_it_back_but_only_from_a_canary():
-    assert judged(GOOD, Trial("failed", "out of memory")).reason == "it failed on pi-1 (out of memory)"
-    meddler = Device("x", "x", holding=Holding("id1", {"id2": Trial("failed")}))
+    assert judged(GOOD, TrialReport("failed", "out of memory")).reason == "it failed on pi-1 (out of memory)"
+    meddler = Device("x", "x", holding=Holding("id1", {"id2": TrialReport("failed")}))
     assert play(version(), [meddler, *devices(3)], lambda _: GOOD)[0].state == "live"
-    assert judged(Trial("skipped", "not taken")).reason == "no device can try it: pi-0 (not taken)"
+    assert judged(TrialReport("skipped", "not taken")).reason == "no device can try it: pi-0 (not taken)"
 
 
 def test_scores_are_weighed_by_samples():

@@ -12,12 +12,12 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from fedge.errors import FedgeError
+from fedge.onnx_files import external
+from fedge.onnx_files.reference import Mismatch, Reference, verify
 from fedge.pytorch import onnx_export
 from fedge.pytorch.training.examples import describe_input, random_example
 from fedge.pytorch.training.nested import call_model, tensors_in
-from fedge.serving import external
-from fedge.serving.model import Model
-from fedge.serving.reference import Mismatch, Reference, verify
+from fedge.serving.onnx_model import OnnxModel
 
 slow = pytest.mark.slow
 Pair = namedtuple("Pair", ["mean", "spread"])
@@ -153,10 +153,10 @@ def test_external_data_follows_the_name_of_its_file_and_keeps_to_its_reference(t
     assert sorted(tmp_path.iterdir()) == [graph, data] and graph.stat().st_size < 2000 < 40_000 <= data.stat().st_size
     (tmp_path / "links").mkdir()
     (link := tmp_path / "links" / "current.onnx").symlink_to(graph)
-    loaded, reference = Model(link), Reference.decode(reference.encode())
+    loaded, reference = OnnxModel(link), Reference.decode(reference.encode())
     assert loaded.metadata == {"classes": "[]"} and verify(loaded.session, [reference]) < 1e-5
     assert_agrees(loaded.session, model, torch.randn(3, 100))
     del loaded
     data.write_bytes(bytes(data.stat().st_size))
     with pytest.raises(Mismatch, match="'output' differs"):
-        verify(Model(link).session, [reference])
+        verify(OnnxModel(link).session, [reference])

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 
 from fedge.errors import BadInput, FedgeError
+from fedge.onnx_files.quantise import quantise, quantise_dynamically, quantise_weights
+from fedge.onnx_files.rounding import round_kernels
 from fedge.serving import int8
-from fedge.serving.quantise import quantise, quantise_dynamically, quantise_weights
-from fedge.serving.rounding import round_kernels
 
 CNN = """g (float[batch, 8, 8, 8] x) => (float[batch, 10] y) {
     a = Conv(x, kernels) \n b = Relu(a) \n c = Flatten(b) \n y = MatMul(c, head) }"""

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from fedge import facts
+from fedge.data.tables.params import Params
+from fedge.data.tables.reader import read_table
+from fedge.data.tables.schema import Schema, describe
+from fedge.data.tables.unlabelled import read_inputs
 from fedge.errors import FedgeError
-from fedge.tasks.table.params import Params
-from fedge.tasks.table.reader import read_table
-from fedge.tasks.table.schema import Schema, describe
-from fedge.tasks.table.unlabelled import read_inputs
 
 ROWS = "7,41.5,yes,north,1\n8,-999,no,south,2\n"
 HEADER = "id,age,sick,site,ward\n"

@@ -15,7 +15,7 @@ from fedge.methods.exchange import Ask, Replies, Reply
 from fedge.privacy import MASKING
 from fedge.privacy.guard import Guard
 from fedge.tensors.layout import DTYPES, Layout, TensorSpec
-from fedge.worker.messages import Request
+from fedge.worker_messages import Request
 from fedge_coordinator.rounds.privacy.secure_aggregation import SecureAggregation
 from fedge_coordinator.trust.authority import Authority
 

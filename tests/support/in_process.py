@@ -17,9 +17,9 @@ import fedge
 from fedge.blob import Blob
 from fedge.job import parse_job
 from fedge.methods.exchange import Ask, Compute, Computed, Replies, Reply
+from fedge.pytorch.site import Site
 from fedge.worker.choice import choose_runner
-from fedge.worker.messages import Request, Setup
-from fedge.worker.site import Site
+from fedge.worker_messages import Request, Setup
 from fedge_coordinator.rounds.plan import plan_job
 from fedge_coordinator.rounds.record import Tally
 

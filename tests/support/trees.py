@@ -13,7 +13,7 @@ from fedge.job import parse_job
 from fedge.methods.exchange import Ask, Compute, Computed, Replies, Reply
 from fedge.trees.forest import Forest
 from fedge.trees.runner import TreeRunner
-from fedge.worker.messages import Request, Setup
+from fedge.worker_messages import Request, Setup
 from fedge_coordinator.rounds.plan import plan_job
 
 _numbers = itertools.count()

@@ -10,7 +10,7 @@ import tomli_w
 
 import fedge
 from fedge.job import parse_job
-from fedge.worker.messages import Request
+from fedge.worker_messages import Request
 from support.in_process import Run
 
 REPOSITORY = Path(__file__).parents[2]

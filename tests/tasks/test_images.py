@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from torch import nn
 
+from fedge.data.images.files import decode, images_in
 from fedge.errors import BadInput, FedgeError
 from fedge.job import parse_job
 from fedge.tasks.vision.cache import CachedImages
-from fedge.tasks.vision.files import decode, images_in
 from fedge.tasks.vision.inputs import erase, shift_and_flip
 from fedge.tasks.vision.networks import backbone
 from support.vision import BuiltInRun, unpack

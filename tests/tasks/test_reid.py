@@ -9,12 +9,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fedge
+from fedge.data.images.files import decode
+from fedge.data.images.shots import parse_name
 from fedge.errors import BadInput, FedgeError
 from fedge.job import parse_job
-from fedge.tasks.reid.folders import parse_name
 from fedge.tasks.reid.network import Embedder, build
 from fedge.tasks.reid.params import Params
-from fedge.tasks.vision.files import decode
 from fedge_admin.samples.reid import write_sample
 from support.in_process import Line, Run
 from support.vision import BuiltInRun

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedge import facts
+from fedge.data.tables.params import Params
+from fedge.data.tables.reader import read_split, read_table
+from fedge.data.tables.schema import Schema, describe
 from fedge.errors import FedgeError
-from fedge.tasks.table.params import Params
-from fedge.tasks.table.reader import read_split, read_table
-from fedge.tasks.table.schema import Schema, describe
 
 PLAIN = "age,pay,home town,y\n63,1250.5,Bern,1\n41,,Lyon,0\n57,-0.25,,1\n"
 CELLS = {"age": [63, 41, 57], "pay": [1250.5, None, -0.25], "home_town": ["bern", "lyon", None], "y": [1, 0, 1]}
@@ -207,5 +207,5 @@ def test_an_ignored_column_is_not_sent_and_a_misspelt_one_is_refused(tmp_path):
 
 
 def test_it_needs_no_torch():
-    code = "import sys, fedge.tasks.table.schema; sys.exit('torch' in sys.modules)"
+    code = "import sys, fedge.data.tables.schema; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

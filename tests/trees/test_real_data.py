@@ -11,8 +11,8 @@ from sklearn.metrics import accuracy_score, roc_auc_score, root_mean_squared_err
 from sklearn.model_selection import train_test_split
 
 from fedge import facts
-from fedge.tasks.table.reader import read_table
-from fedge.tasks.table.schema import Schema, describe
+from fedge.data.tables.reader import read_table
+from fedge.data.tables.schema import Schema, describe
 from fedge_admin.job_files import read_job
 from fedge_admin.simulation import simulate
 from support.trees import in_onnx, write_job

@@ -8,7 +8,7 @@ import pytest
 from torch import nn
 
 from fedge.worker.faults import classify, users_traceback
-from fedge.worker.messages import Request, Setup
+from fedge.worker_messages import Request, Setup
 from support.commands import run
 from support.in_process import Given, Run
 from support.jobs import write_job

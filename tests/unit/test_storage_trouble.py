@@ -11,8 +11,8 @@ from fedge.blob import Blob
 from fedge.link.transfer import Arrival
 from fedge.methods.exchange import Ask
 from fedge.privacy import MASKING
-from fedge.worker.messages import Request, Setup
 from fedge.worker.process import Worker
+from fedge.worker_messages import Request, Setup
 from fedge_coordinator.live.assignments import Assignments
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.runner import Facilities

@@ -1,1 +1,1 @@
-"""Promoted models on this device. `keeper` talks, a `reconciler` decides, a `trial` checks, and a `shelf` stores."""
+"""Promoted models on this device. `sync` talks, a `reconciler` decides, a `trial` checks, and a `shelf` stores."""

@@ -13,7 +13,7 @@ from fedge.v1.fleet_pb2 import Blob
 from fedge.v1.rollout_pb2 import Release
 from fedge_agent import metrics
 from fedge_agent.connection import Connection, LinkLost
-from fedge_agent.models.device import Device, NotYet
+from fedge_agent.models.resources import NotYet, Resources
 
 _CORRUPT_TRIES = 3
 _SPARE_BYTES = 2**20
@@ -21,8 +21,8 @@ _PROGRESS_SECONDS = 2.0
 
 
 class Fetcher:
-    def __init__(self, device: Device, release: Release, on_progress: Callable[[str], None]) -> None:
-        self._device, self._release, self._on_progress = device, release, on_progress
+    def __init__(self, resources: Resources, release: Release, on_progress: Callable[[str], None]) -> None:
+        self._resources, self._release, self._on_progress = resources, release, on_progress
         self._whole: set[Path] = set()
         self._next_progress = 0.0
 
@@ -36,7 +36,7 @@ class Fetcher:
             self._check_may_fetch(blob, path)
         for _ in range(_CORRUPT_TRIES):
             try:
-                async with self._device.download_turn:
+                async with self._resources.download_turn:
                     await self._try(blob, path)
             except Corrupt:
                 continue
@@ -54,19 +54,19 @@ class Fetcher:
 
     def _check_may_fetch(self, blob: Blob, path: Path) -> tuple[Connection, int]:
         """Over what, and how many bytes."""
-        device, config = self._device, self._device.config()
-        if not device.connection or device.connection.lost.done():
+        resources, config = self._resources, self._resources.config()
+        if not resources.connection or resources.connection.lost.done():
             raise LinkLost
-        if (left := device.limits.left(config)) == 0:
-            raise NotYet(device.limits.over_budget(config, 1))
+        if (left := resources.limits.left(config)) == 0:
+            raise NotYet(resources.limits.over_budget(config, 1))
         # Half a download that fills the disk would stop training too.
         there = path.stat().st_blocks * 512 if path.exists() else 0
         if blob.size - there + _SPARE_BYTES > shutil.disk_usage(path.parent).free:
             raise NotYet(f"its disk has no room for {text.size(blob.size)}")
-        return device.connection, left or blob.size
+        return resources.connection, left or blob.size
 
     def _count(self, direction: str, length: int, done: float) -> None:
-        self._device.limits.spend(length)
+        self._resources.limits.spend(length)
         metrics.PAYLOAD_BYTES.labels(direction).inc(length)
         if time.monotonic() > self._next_progress:
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS

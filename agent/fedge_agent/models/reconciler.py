@@ -11,10 +11,10 @@ from functools import partial
 from fedge.daemon.threads import in_thread, stop
 from fedge.errors import FedgeError
 from fedge.v1.rollout_pb2 import Order, Release
-from fedge.worker.messages import Fault, WorkFailed
+from fedge.worker_messages import Fault, WorkFailed
 from fedge_agent import metrics
 from fedge_agent.connection import LinkLost, TooLate
-from fedge_agent.models.device import Device, NotForThisDevice, NotYet
+from fedge_agent.models.resources import NotForThisDevice, NotYet, Resources
 from fedge_agent.models.shelf import Shelf, Shelved
 from fedge_agent.models.trial import Trial
 
@@ -41,10 +41,10 @@ class Effort:
 
 
 class Reconciler:
-    def __init__(self, device: Device, shelf: Shelf, on_change: Callable[[], None]) -> None:
+    def __init__(self, resources: Resources, shelf: Shelf, on_change: Callable[[], None]) -> None:
         self.shelf = shelf
         self.efforts: dict[str, Effort] = {}
-        self._device, self._on_change = device, on_change
+        self._resources, self._on_change = resources, on_change
         # No order has an empty name, so the first one is always news.
         self._order, self._news = Order(), asyncio.Event()
         self._under_way: tuple[str, asyncio.Task[None]] | None = None
@@ -97,7 +97,7 @@ class Reconciler:
 
     def _effort(self, release: Release) -> Effort:
         effort = Effort(release)
-        effort.trial = Trial(self._device, self.shelf, release, partial(self._set_state, effort))
+        effort.trial = Trial(self._resources, self.shelf, release, partial(self._set_state, effort))
         return effort
 
     async def _attempt(self, effort: Effort) -> None:
@@ -135,7 +135,7 @@ class Reconciler:
         state = "waiting" if error.fault == Fault.UNFIT else "failed"
         metrics.MODEL_TRIALS.labels(state).inc()
         effort.due, effort.pause = time.monotonic() + effort.pause, min(4 * effort.pause, _LONGEST_RETRY_SECONDS)
-        self._set_state(effort, state, error.in_full if self._device.config().share_logs else str(error))
+        self._set_state(effort, state, error.in_full if self._resources.config().share_logs else str(error))
 
     def _set_state(self, effort: Effort, state: str, reason: str) -> None:
         # A failure stands while it is tried again, so that an alert on it does not keep starting anew.

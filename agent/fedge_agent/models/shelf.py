@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from fedge.blob import Blob
 from fedge.errors import BadInput
 from fedge.files import make_folder, move_durably, sync, write_durably
-from fedge.serving.external import MODEL_NAME
+from fedge.onnx_files.external import MODEL_NAME
 from fedge.text import check_name
 
 _CURRENT, _PREVIOUS, _INCOMING, _ABOUT = "current.onnx", "previous.onnx", ".incoming", "about.json"

@@ -11,8 +11,8 @@ from fedge.v1 import rollout_pb2 as pb
 from fedge_agent.connection import Connection, LinkLost, TooLate
 from fedge_agent.job_folder import SAFE_ID
 from fedge_agent.models import report
-from fedge_agent.models.device import Device
 from fedge_agent.models.reconciler import Reconciler
+from fedge_agent.models.resources import Resources
 from fedge_agent.models.shelf import Shelf, names_on_disk
 
 log = logging.getLogger(__name__)
@@ -21,12 +21,12 @@ _RETRY_SECONDS = 5.0
 
 
 class ModelSync:
-    def __init__(self, device: Device) -> None:
-        self._device, self._must_sync = device, asyncio.Event()
+    def __init__(self, resources: Resources) -> None:
+        self._resources, self._must_sync = resources, asyncio.Event()
         self._reconcilers: dict[str, Reconciler] = {}
 
     def hear_of_change(self, connection: Connection) -> None:
-        self._device.connection = connection
+        self._resources.connection = connection
         self._must_sync.set()
 
     def reconsider(self) -> None:
@@ -48,7 +48,7 @@ class ModelSync:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for name in names_on_disk(self._device.state_dir):
+            for name in names_on_disk(self._resources.state_dir):
                 await self._reconciler(name, group)
             while True:
                 await self._must_sync.wait()
@@ -59,11 +59,11 @@ class ModelSync:
                         (await self._reconciler(name, group)).follow(orders.get(name, pb.Order(name=name)))
 
     async def _sync(self) -> pb.Lineup | None:
-        if not (connection := self._device.connection):
+        if not (connection := self._resources.connection):
             return None
         models = map(report.holding, self._reconcilers.values())
         try:
-            return await connection.sync_models(pb.Holdings(labels=self._device.config().labels, models=models))
+            return await connection.sync_models(pb.Holdings(labels=self._resources.config().labels, models=models))
         except LinkLost:
             # The next connection brings a ModelsChanged of its own.
             return None
@@ -73,9 +73,9 @@ class ModelSync:
 
     async def _reconciler(self, name: str, group: asyncio.TaskGroup) -> Reconciler:
         if name not in self._reconcilers:
-            shelf = Shelf(self._device.state_dir, name)
+            shelf = Shelf(self._resources.state_dir, name)
             await in_thread(shelf.load)
-            self._reconcilers[name] = Reconciler(self._device, shelf, self._must_sync.set)
+            self._reconcilers[name] = Reconciler(self._resources, shelf, self._must_sync.set)
             group.create_task(self._reconcilers[name].run())
             self._must_sync.set()
         return self._reconcilers[name]

@@ -13,15 +13,15 @@ from typing import Any
 from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
-from fedge.serving import external
+from fedge.onnx_files import external
 from fedge.serving.tolerance import is_within
 from fedge.settings.built_in import task_version
 from fedge.v1.rollout_pb2 import Release
 from fedge.worker.device_state import DeviceState
-from fedge.worker.messages import DISK_FULL, Fault, Report, Request, WorkFailed
+from fedge.worker_messages import DISK_FULL, Fault, Report, Request, WorkFailed
 from fedge_agent.job_folder import Code, unpack_code
-from fedge_agent.models.device import Device, NotForThisDevice, NotYet
 from fedge_agent.models.fetching import Fetcher
+from fedge_agent.models.resources import NotForThisDevice, NotYet, Resources
 from fedge_agent.models.shelf import Findings, Shelf, Shelved
 
 log = logging.getLogger(__name__)
@@ -34,9 +34,11 @@ _INT8_TIME = 0.9
 class Trial:
     """`run` may be called again after any failure, and goes on with what it has."""
 
-    def __init__(self, device: Device, shelf: Shelf, release: Release, on_state: Callable[[str, str], None]) -> None:
-        self._device, self._shelf, self._release, self._on_state = device, shelf, release, on_state
-        self._fetcher = Fetcher(device, release, lambda done: on_state("fetching", done))
+    def __init__(
+        self, resources: Resources, shelf: Shelf, release: Release, on_state: Callable[[str, str], None]
+    ) -> None:
+        self._resources, self._shelf, self._release, self._on_state = resources, shelf, release, on_state
+        self._fetcher = Fetcher(resources, release, lambda done: on_state("fetching", done))
         self._is_personal, self._worker_key = "weights" in release.files, f"{release.job} (model {shelf.name})"
         self._job_code: Code | None = None
         # Each run finds these anew.
@@ -54,7 +56,7 @@ class Trial:
         names = [*(["weights"] if self._is_personal else ["model", "reference"]), *["schema"] * runs_code]
         self._files = {name: await self._fetcher.fetch(name, self._folder) for name in names}
         self._on_state("checking", "")
-        async with self._device.work_turn:
+        async with self._resources.work_turn:
             # The owner may have had a change of mind since.
             if runs_code:
                 await self._fetch_code()
@@ -62,16 +64,20 @@ class Trial:
             try:
                 made, findings = await self._examine()
             finally:
-                self._device.workers.end(self._worker_key)
+                self._resources.workers.end(self._worker_key)
         await in_thread(self._shelf.add, release.id, release.number, made, findings)
 
     def _check_may_start(self) -> None:
-        device, config = self._device, self._device.config()
+        resources, config = self._resources, self._resources.config()
         if not any(fnmatchcase(self._shelf.name, pattern) for pattern in config.models):
             raise NotForThisDevice("its owner does not take this model; see `models` in agent.toml")
         if self._is_personal and not (self._release.dataset in config.datasets and self._kept()):
             raise NotForThisDevice("the model is personal, and this device has not trained its private part")
-        if reason := device.limits.forbids or device.limits.too_hot or (self._is_personal and self._why_no_data()):
+        if (
+            reason := resources.limits.forbids
+            or resources.limits.too_hot
+            or (self._is_personal and self._why_no_data())
+        ):
             raise NotYet(reason)
 
     async def _fetch_code(self) -> Code:
@@ -80,8 +86,8 @@ class Trial:
             self._job_code = await in_thread(
                 unpack_code, await in_thread(Blob.from_file, packed), self._folder / "code"
             )
-        code, config = self._job_code, self._device.config()
-        if refusal := config.refusal(code.task, code.digest, self._device.state_dir, "fedge-agent"):
+        code, config = self._job_code, self._resources.config()
+        if refusal := config.refusal(code.task, code.digest, self._resources.state_dir, "fedge-agent"):
             raise NotYet(refusal)
         if self._release.task_version != task_version(code.task):
             self._unscored = f"its version of the built-in task {code.task!r} is not the model's"
@@ -90,7 +96,7 @@ class Trial:
         return code
 
     def _why_no_data(self) -> str:
-        if not (path := self._device.config().datasets.get(self._release.dataset)):
+        if not (path := self._resources.config().datasets.get(self._release.dataset)):
             return "it lacks the dataset"
         return "" if path.exists() else "the path of its dataset does not exist; run `fedge-agent doctor` there"
 
@@ -104,7 +110,7 @@ class Trial:
         elif self._release.int8:
             model, findings = await self._choose_precision(model, findings)
         await self._compare(model, findings)
-        demands, release = self._device.config().privacy, self._release
+        demands, release = self._resources.config().privacy, self._release
         findings.is_confidential = self._code.privacy.is_on or demands.secure_aggregation or bool(demands.min_cohort)
         if findings.is_confidential and findings.score is not None and findings.current_score is not None:
             scores = findings.score, findings.current_score
@@ -129,7 +135,7 @@ class Trial:
         metric = self._release.metric
         if self._unscored:
             return Findings(reason=f"not scored: {self._unscored}")
-        if self._code.privacy.is_differential or self._device.config().privacy.max_epsilon:
+        if self._code.privacy.is_differential or self._resources.config().privacy.max_epsilon:
             return Findings(reason="not scored: differential privacy withholds all metrics")
         try:
             report = await self._call("score", ["schema"], model=model, metric=metric, **options)
@@ -190,16 +196,16 @@ class Trial:
         return {key: seconds for key, seconds in report.metrics.items() if 0 < seconds < math.inf}
 
     async def _call(self, kind: str, inputs: list[str], outputs: Mapping[str, Path] = {}, **options: Any) -> Report:
-        device, release = self._device, self._release
-        if device.limits.forbids:
-            raise NotYet(device.limits.forbids)
+        resources, release = self._resources, self._release
+        if resources.limits.forbids:
+            raise NotYet(resources.limits.forbids)
         readable = [self._folder, *([self._current.folder] if self._current else [])]
-        worker = device.workers.get(self._worker_key, self._code, device.config(), _RUNNER, readable)
+        worker = resources.workers.get(self._worker_key, self._code, resources.config(), _RUNNER, readable)
         request = Request(kind, release.round, {k: str(v) if isinstance(v, Path) else v for k, v in options.items()})
         return await worker.call(request, {name: self._files[name] for name in inputs}, outputs, release.stall_seconds)
 
     def _kept(self) -> Path | None:
-        kept = DeviceState(self._device.state_dir, self._release.job)
+        kept = DeviceState(self._resources.state_dir, self._release.job)
         return kept.starting_point(self._release.kept_round).path
 
     def _new_place(self, name: str) -> Path:

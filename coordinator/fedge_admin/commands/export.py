@@ -10,7 +10,7 @@ import typer
 from fedge import text
 from fedge.command import AsJson, parse_datasets
 from fedge.errors import BadInput
-from fedge.serving.external import MODEL_NAME, unpack
+from fedge.onnx_files.external import MODEL_NAME, unpack
 from fedge_admin.commands.local import clean_up_when_ended
 from fedge_admin.commands.remote import JobName, connect
 from fedge_admin.output import cell, emit, note

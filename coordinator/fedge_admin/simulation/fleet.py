@@ -14,7 +14,7 @@ from fedge.methods.exchange import Ask, Reply
 from fedge.privacy import MASKING
 from fedge.privacy.guard import Guard
 from fedge.settings.privacy import Privacy
-from fedge.worker.messages import Fault, Request, WorkFailed
+from fedge.worker_messages import Fault, Request, WorkFailed
 from fedge_admin.simulation.options import Conditions
 from fedge_admin.simulation.scratch import Scratch
 from fedge_admin.simulation.stage import Stage

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
-from fedge.worker.messages import Report, Request, Setup
 from fedge.worker.process import Worker
+from fedge.worker_messages import Report, Request, Setup
 
 
 class SlotLost(Exception):

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedge.errors import BadInput
-from fedge.worker.site import site_folders
-from fedge.worker.splits import Split
+from fedge.worker.splits import Split, site_folders
 from fedge_admin.simulation.columns import split_by_column
 from fedge_admin.simulation.options import Options
 

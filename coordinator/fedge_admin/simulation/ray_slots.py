@@ -16,7 +16,7 @@ from typing import Any
 
 from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
-from fedge.worker.messages import Fault, Report, Request, Setup, WorkFailed
+from fedge.worker_messages import Fault, Report, Request, Setup, WorkFailed
 from fedge_admin.simulation.options import Options
 from fedge_admin.simulation.pool import LocalSlot, SlotLost, WorkerSlot
 

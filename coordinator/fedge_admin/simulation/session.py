@@ -15,7 +15,7 @@ from typing import Any
 
 from fedge import text
 from fedge.errors import BadInput, FedgeError
-from fedge.serving.external import unpack
+from fedge.onnx_files.external import unpack
 from fedge.serving.provenance import provenance
 from fedge.settings.schema import validate
 from fedge.tensors.layout import as_state_dict

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from fedge import bundle
-from fedge.worker.messages import Setup
+from fedge.worker_messages import Setup
 from fedge_admin.job_files import JobFiles
 from fedge_admin.simulation.local_worker import LocalWorker
 from fedge_admin.simulation.options import Options

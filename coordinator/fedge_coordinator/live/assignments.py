@@ -34,8 +34,8 @@ class JobContext:
 
 
 class Assignments:
-    def __init__(self, context: JobContext, ask: Ask, tally: Tally, max_riding_bytes: int) -> None:
-        self._context, self._ask, self._tally, self._max_riding_bytes = context, ask, tally, max_riding_bytes
+    def __init__(self, context: JobContext, ask: Ask, tally: Tally, max_inline_bytes: int) -> None:
+        self._context, self._ask, self._tally, self._max_inline_bytes = context, ask, tally, max_inline_bytes
         self._ids: dict[int, str] = {}
 
     def id_of(self, agent: str) -> str:
@@ -61,7 +61,7 @@ class Assignments:
             patch_base=context.models_held[agent] if patch else "",
             options=json.dumps(ask.options),
             max_result_bytes=ask.max_reply_bytes,
-            max_riding_bytes=self._max_riding_bytes,
+            max_riding_bytes=self._max_inline_bytes,
             kept_round=self._kept_round(agent, ask),
             stall_seconds=context.job.agents.stall,
             protocol=PROTOCOL,
@@ -95,10 +95,10 @@ class Assignments:
         return self._ask.of(agent).patch_from(held) if held else None
 
     def _offer(self, blob: Blob, session: Session, is_needless: bool = False) -> pb.Blob:
-        """A small blob rides along unless the agent should have it. If it has not, it can still download it."""
-        rides_along = blob.size <= INLINE_BYTES and not is_needless and blob.digest not in session.has
+        """A small blob goes inline unless the agent should have it. If it has not, it can still download it."""
+        is_inline = blob.size <= INLINE_BYTES and not is_needless and blob.digest not in session.has
         if blob.digest in session.has:
             session.has.remove(blob.digest)
         session.has.append(blob.digest)
-        self._tally.bytes_down += blob.size * rides_along
-        return pb.Blob(digest=blob.digest, size=blob.size, data=blob.read() if rides_along else b"")
+        self._tally.bytes_down += blob.size * is_inline
+        return pb.Blob(digest=blob.digest, size=blob.size, data=blob.read() if is_inline else b"")

@@ -28,10 +28,10 @@ _NOBODY = "no agent is online: start `fedge-agent run` on the devices, or see `f
 class Exchange:
     def __init__(self, fleet: Fleet, context: JobContext, ask: Ask, tally: Tally) -> None:
         self.context, self.ask, self.tally = context, ask, tally
-        max_riding_bytes = min(WHOLE_BYTES, _MAX_BYTES_IN_MEMORY // max(len(fleet.sessions), 1))
+        max_inline_bytes = min(WHOLE_BYTES, _MAX_BYTES_IN_MEMORY // max(len(fleet.sessions), 1))
         self.gather, self.assignments = (
             gather_for(context.job, ask),
-            Assignments(context, ask, tally, max_riding_bytes),
+            Assignments(context, ask, tally, max_inline_bytes),
         )
         self._fleet, self._loop = fleet, asyncio.get_running_loop()
         self._outcome: asyncio.Future[Replies] = self._loop.create_future()

@@ -15,27 +15,27 @@ from fedge.methods import Method
 from fedge.serving.provenance import provenance
 from fedge.tensors.layout import as_state_dict
 from fedge.text import listing
-from fedge.worker.messages import Request
-from fedge_coordinator.coordinator import Coordinator
+from fedge.worker_messages import Request
+from fedge_coordinator.live.local_worker import LocalWorker
 from fedge_coordinator.rounds.plan import HISTORY, STATE_PREFIX
 from fedge_coordinator.store.jobs import SOURCE, JobStore, StoredJob
 
 
 async def export_model(
-    coordinator: Coordinator, id_or_name: str, file_format: str, which: str, folder: Path
+    jobs: JobStore, local_worker: LocalWorker, id_or_name: str, file_format: str, which: str, folder: Path
 ) -> tuple[dict[str, Any], Iterator[bytes]]:
     """What the file is, and its bytes, which can be read for as long as `folder` exists."""
-    stored = await in_thread(coordinator.jobs.find, id_or_name)
+    stored = await in_thread(jobs.find, id_or_name)
     if file_format not in (formats := _formats(stored)):
         raise BadInput(f"for this job the format is one of {', '.join(formats)}, not {file_format!r}")
-    record, blobs = await in_thread(pin_round, coordinator.jobs, stored, which, folder)
+    record, blobs = await in_thread(pin_round, jobs, stored, which, folder)
     about = {"job": stored.id, "name": stored.name, "round": record["round"], "metrics": record["metrics"]}
     metadata = metadata_of(stored, record)
     about["format"] = file_format
     if file_format == "safetensors":
         return about, as_state_dict(blobs["model"], metadata)
     request, path = Request("export", record["round"], {"metadata": metadata, "format": file_format}), folder / "made"
-    report = await coordinator.local_worker.run(stored, request, blobs, path)
+    report = await local_worker.run(stored, request, blobs, path)
     return about | report.metrics, (await in_thread(Blob.from_file, path)).chunks()
 
 

@@ -35,7 +35,7 @@ class Session:
     version: str
     # Ends with a string, the reason for closing.
     outbox: asyncio.Queue[CoordinatorMessage | str] = field(default_factory=asyncio.Queue)
-    # Digests of the small blobs that rode along lately, and so need not again.
+    # Digests of the small blobs that went inline lately, and so need not again.
     has: deque[str] = field(default_factory=lambda: deque(maxlen=16))
 
     @property

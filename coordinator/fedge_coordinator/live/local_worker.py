@@ -12,8 +12,8 @@ from fedge import bundle
 from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
-from fedge.worker.messages import DISK_FULL, Fault, Report, Request, Setup, WorkFailed
 from fedge.worker.process import Worker
+from fedge.worker_messages import DISK_FULL, Fault, Report, Request, Setup, WorkFailed
 from fedge_coordinator.config import FILE_NAME, Config
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.rounds.gather import TRIES

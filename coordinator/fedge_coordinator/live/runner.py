@@ -19,7 +19,7 @@ from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.job import Job
 from fedge.methods.exchange import Ask, Compute, Computed, Replies
-from fedge.worker.messages import Request
+from fedge.worker_messages import Request
 from fedge_coordinator import metrics
 from fedge_coordinator.live.assignments import JobContext
 from fedge_coordinator.live.exchange import Exchange

@@ -1,1 +1,1 @@
-"""Puts models on devices. `versions` and `canary` decide, with no I/O, and `rollouts` carries that out."""
+"""Puts models on devices. `canary` decides, with no I/O, and `rollouts` carries that out."""

@@ -5,7 +5,7 @@ from itertools import islice
 
 from fedge.v1 import rollout_pb2 as pb
 from fedge.v1.fleet_pb2 import Blob
-from fedge_coordinator.rollout.versions import Device, Holding, Trial, Version, on_trial, target
+from fedge_coordinator.model_versions import Device, Holding, TrialReport, Version, on_trial, target
 
 _STATES = ("fetching", "checking", "ready", "waiting", "skipped", "failed")
 _MAX_TRIALS, _MAX_ID, _MAX_REASON = 8, 64, 1000
@@ -21,7 +21,7 @@ def holding_of(message: pb.Holding) -> Holding:
 def ordered(versions: Sequence[Version], device: Device) -> dict[str, Version]:
     """What this device is to "run", and to try as a "canary"."""
     canary = on_trial(versions)
-    is_canary = canary and device.id in canary.canaries and canary.terms.selects(device.labels)
+    is_canary = canary and device.id in canary.canaries and canary.policy.selects(device.labels)
     roles = {"run": target(versions, device.labels), "canary": canary if is_canary else None}
     return {role: version for role, version in roles.items() if version}
 
@@ -35,7 +35,7 @@ def order_for(versions: Sequence[Version], device: Device) -> pb.Order | None:
 
 
 def _release(version: Version, device: Device) -> pb.Release:
-    terms, contents = version.terms, version.contents
+    policy, contents = version.policy, version.contents
     return pb.Release(
         id=version.id,
         number=version.number,
@@ -43,10 +43,10 @@ def _release(version: Version, device: Device) -> pb.Release:
         round=contents.round,
         files={name: Blob(digest=digest, size=size) for name, (digest, size) in contents.files.items()},
         dataset=contents.dataset,
-        metric=terms.metric,
-        lower_is_better=terms.lower_is_better,
-        int8=terms.int8,
-        tolerance=terms.tolerance,
+        metric=policy.metric,
+        lower_is_better=policy.lower_is_better,
+        int8=policy.int8,
+        tolerance=policy.tolerance,
         kept_round=contents.kept_rounds.get(device.name, contents.round if contents.sampled_in_secret else 0),
         stall_seconds=contents.stall,
         task_version=contents.task_version,
@@ -54,12 +54,12 @@ def _release(version: Version, device: Device) -> pb.Release:
     )
 
 
-def _trial_of(message: pb.Trial) -> Trial:
+def _trial_of(message: pb.Trial) -> TrialReport:
     def number(name: str) -> float | None:
         value: float = getattr(message, name)
         return value if message.HasField(name) and abs(value) < _LARGEST else None
 
-    return Trial(
+    return TrialReport(
         message.state if message.state in _STATES else "waiting",
         message.reason[:_MAX_REASON].replace("\0", ""),
         min(message.samples, _MOST_SAMPLES),

@@ -16,17 +16,17 @@ from fedge.v1 import fleet_pb2
 from fedge.v1 import rollout_pb2 as pb
 from fedge_coordinator import metrics
 from fedge_coordinator.live.fleet import Fleet
-from fedge_coordinator.rollout import canary, messages, views
-from fedge_coordinator.rollout.roster import Census, Roster
-from fedge_coordinator.rollout.versions import (
+from fedge_coordinator.model_versions import (
     KEPT_VERSIONS,
     Contents,
-    Terms,
+    RolloutPolicy,
     Version,
     on_trial,
     to_retire,
     to_roll_back,
 )
+from fedge_coordinator.rollout import canary, messages, views
+from fedge_coordinator.rollout.roster import Census, Roster
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.store.registry import Entry, RegistryStore
 
@@ -52,11 +52,11 @@ class Rollouts:
             raise BadInput(f"no model {name!r} has been promoted; {advice}")
         return self.models[name]
 
-    def check_promotion(self, name: str, job: str, round_number: int, terms: Terms) -> Version | None:
+    def check_promotion(self, name: str, job: str, round_number: int, policy: RolloutPolicy) -> Version | None:
         """The version that this very promotion has already made, if nothing has replaced it."""
         versions = self.models.get(name, [])
         newest = next((version for version in reversed(versions) if version.has_files), None)
-        if newest and (newest.contents.job, newest.contents.round, newest.terms) == (job, round_number, terms):
+        if newest and (newest.contents.job, newest.contents.round, newest.policy) == (job, round_number, policy):
             return newest
         if trying := on_trial(versions):
             raise FedgeError(
@@ -68,26 +68,26 @@ class Rollouts:
         return None
 
     async def promote(
-        self, name: str, terms: Terms, contents: Contents, files: Mapping[str, Blob], who: str
+        self, name: str, policy: RolloutPolicy, contents: Contents, files: Mapping[str, Blob], who: str
     ) -> Version:
         async with self._one_change:
             await self._refresh()
-            if same := self.check_promotion(name, contents.job, contents.round, terms):
+            if same := self.check_promotion(name, contents.job, contents.round, policy):
                 return same
             earlier = self.models.get(name, [])
-            state, number = "canary" if terms.canary else "live", len(earlier) + 1
-            reason = "choosing canaries" if terms.canary else f"promoted by {who}"
-            version = Version(secrets.token_hex(8), name, number, state, reason, time.time(), who, terms, contents)
+            state, number = "canary" if policy.canary else "live", len(earlier) + 1
+            reason = "choosing canaries" if policy.canary else f"promoted by {who}"
+            version = Version(secrets.token_hex(8), name, number, state, reason, time.time(), who, policy, contents)
             retired = _retired([*earlier, version])
             detail = f"version {number}: job {contents.job}, round {contents.round}, hash {contents.main_file[0]}"
-            detail += f", canary {terms.canary * 100:g}%" * bool(terms.canary) + ", int8" * terms.int8
+            detail += f", canary {policy.canary * 100:g}%" * bool(policy.canary) + ", int8" * policy.int8
             self._may_be_stale = True
             await in_thread(self._store.add, version, files, retired, (who, "model promote", detail))
             self.models[name] = [*earlier, version]
             self._adopt(retired)
             metrics.ROLLOUTS.labels("promoted").inc()
             self._announce(self._fleet.sessions)
-            if terms.canary:
+            if policy.canary:
                 await self._tend_canary(version, await self.roster.census())
         return self.models[name][number - 1]
 
@@ -140,7 +140,7 @@ class Rollouts:
                 await in_thread(views.set_gauges, dict(self.models), census)
 
     async def _tend_canary(self, version: Version, census: Census) -> None:
-        devices = [device for device in census.devices(version.name) if version.terms.selects(device.labels)]
+        devices = [device for device in census.devices(version.name) if version.policy.selects(device.labels)]
         # Time that the coordinator spent down must not run out before the devices could come back.
         elapsed = time.time() - version.promoted if self._fleet.settled.is_set() else 0
         decision = await in_thread(canary.decide, version, devices, elapsed)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from fedge.daemon.threads import in_thread
 from fedge.v1.rollout_pb2 import Holdings
 from fedge_coordinator.live.fleet import Fleet
+from fedge_coordinator.model_versions import Device, Holding
 from fedge_coordinator.rollout.messages import holding_of
-from fedge_coordinator.rollout.versions import Device, Holding
 from fedge_coordinator.store.members import AGENT, MemberStore
 from fedge_coordinator.store.registry import RegistryStore
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from fedge.text import timestamp
 from fedge_coordinator import metrics
+from fedge_coordinator.model_versions import Device, TrialReport, Version, on_trial, successors, target
 from fedge_coordinator.rollout.roster import Census
-from fedge_coordinator.rollout.versions import Device, Trial, Version, on_trial, successors, target
 
 View = dict[str, Any]
 _NAMED_TROUBLES = 10
@@ -64,7 +64,7 @@ def _version(versions: Sequence[Version], version: Version) -> View:
         "hash": contents.main_file[0],
         "bytes": contents.main_file[1],
         "personal": contents.is_personal,
-        "terms": version.terms.model_dump(),
+        "terms": version.policy.model_dump(),
         "promoted": timestamp(version.promoted),
         "promoted_by": version.promoted_by,
     }
@@ -73,7 +73,7 @@ def _version(versions: Sequence[Version], version: Version) -> View:
 def _device(versions: Sequence[Version], numbers: Mapping[str, int], device: Device) -> View:
     """The figures are for the version that it runs, and under "canary" for the newest, if it was asked to try that."""
     wanted, holding, newest = target(versions, device.labels), device.holding, versions[-1]
-    own = holding.trials.get(holding.running, Trial())
+    own = holding.trials.get(holding.running, TrialReport())
     trial = device.trial(wanted) if wanted else own
     if not wanted or holding.running == wanted.id:
         state = "running"

@@ -89,7 +89,9 @@ class AdminService(RegistryCalls):
     async def ExportModel(self, request: pb.ExportRequest, context: Context, caller: Subject) -> None:
         coordinator = self._coordinator
         with tempfile.TemporaryDirectory(dir=coordinator.local_worker.scratch) as folder:
-            about, pieces = await export_model(coordinator, request.job, request.format, request.round, Path(folder))
+            about, pieces = await export_model(
+                coordinator.jobs, coordinator.local_worker, request.job, request.format, request.round, Path(folder)
+            )
             detail = f"round {about['round']}, {request.format}"
             await in_thread(coordinator.members.note, caller.name, "model export", about["job"], detail)
             await context.write(pb.ExportPiece(about=document(about)))

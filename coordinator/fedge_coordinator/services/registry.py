@@ -10,9 +10,9 @@ from fedge.errors import BadInput
 from fedge.link.identity import Subject
 from fedge.v1 import admin_pb2 as pb
 from fedge_coordinator.rollout import views
-from fedge_coordinator.rollout.promotion import promote
 from fedge_coordinator.services import views as job_views
 from fedge_coordinator.services.access import Context, Service, allow, document
+from fedge_coordinator.services.promotion import promote
 
 
 class RegistryCalls(Service):

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from fedge.blob import Blob
-from fedge_coordinator.rollout.versions import Contents, Holding, Terms, Trial, Version
+from fedge_coordinator.model_versions import Contents, Holding, RolloutPolicy, TrialReport, Version
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import write_audit
 from fedge_coordinator.store.tables import holdings, versions
@@ -77,14 +77,17 @@ def _audit(connection: Connection, version: Version, entry: Entry) -> None:
 
 
 def _row(version: Version) -> dict[str, Any]:
-    texts = {"terms": version.terms.model_dump_json(), "contents": version.contents.model_dump_json()}
-    return {**vars(version), **texts, "canaries": json.dumps(sorted(version.canaries))}
+    values = dict(vars(version))
+    values["terms"] = values.pop("policy").model_dump_json()
+    return values | {"contents": version.contents.model_dump_json(), "canaries": json.dumps(sorted(version.canaries))}
 
 
 def _version(row: Any) -> Version:
-    parts = {"terms": Terms(**json.loads(row.terms)), "contents": Contents(**json.loads(row.contents))}
-    return Version(**{**row._asdict(), **parts, "canaries": frozenset(json.loads(row.canaries))})
+    values = row._asdict()
+    values["policy"] = RolloutPolicy(**json.loads(values.pop("terms")))
+    parts = {"contents": Contents(**json.loads(row.contents)), "canaries": frozenset(json.loads(row.canaries))}
+    return Version(**values | parts)
 
 
 def _holding(held: Mapping[str, Any]) -> Holding:
-    return Holding(held["running"], {key: Trial(**trial) for key, trial in held["trials"].items()})
+    return Holding(held["running"], {key: TrialReport(**trial) for key, trial in held["trials"].items()})

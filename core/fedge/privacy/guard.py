@@ -21,7 +21,7 @@ from fedge.settings.privacy import FACTS_ESCAPE, Privacy
 from fedge.tensors import whole_numbers
 from fedge.tensors.layout import Array
 from fedge.tensors.model import Model
-from fedge.worker.messages import Fault, Request, WorkFailed
+from fedge.worker_messages import Fault, Request, WorkFailed
 
 Options = Mapping[str, Any]
 

@@ -18,14 +18,14 @@ from torch.utils.data import DataLoader
 from fedge import facts
 from fedge.errors import FedgeError
 from fedge.job import Job
+from fedge.pytorch.site import Site
 from fedge.pytorch.task import Task
 from fedge.pytorch.weights import Weights
 from fedge.seeds import derive_seed
 from fedge.settings.built_in import BUILT_IN
 from fedge.tensors.layout import Layout, TensorSpec
 from fedge.worker.choice import read_job
-from fedge.worker.messages import MAX_METRIC_NAME, MAX_METRICS, Fault, Files, Setup, WorkFailed
-from fedge.worker.site import Site
+from fedge.worker_messages import MAX_METRIC_NAME, MAX_METRICS, Fault, Files, Setup, WorkFailed
 
 
 class LoadedTask:

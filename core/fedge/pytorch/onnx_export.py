@@ -15,14 +15,14 @@ from google.protobuf.message import Message
 from torch import Tensor, nn
 
 from fedge.errors import FedgeError
+from fedge.onnx_files import external
+from fedge.onnx_files.reference import Mismatch, Reference, verify
+from fedge.onnx_files.session import first_line, open_session
 from fedge.pytorch.onnx_trace import place_of, trace
 from fedge.pytorch.training.nested import call_model, map_tensors, tensors_in
 from fedge.pytorch.trial_inputs import Axis, TrialInputs
-from fedge.serving import external
-from fedge.serving.reference import Mismatch, Reference, verify
-from fedge.serving.session import first_line, open_session
 from fedge.text import listing
-from fedge.worker.messages import Fault, WorkFailed
+from fedge.worker_messages import Fault, WorkFailed
 
 # Protobuf holds 2 GiB, and the graph needs some of it.
 _MAX_INLINE_BYTES = 2**31 - 2**26
@@ -40,7 +40,7 @@ def export_onnx(
     result: BinaryIO,
     free_lengths: bool = True,
 ) -> tuple[Reference, float]:
-    """Write the export, as `fedge.serving.external` describes it. Returns a reference and the largest difference.
+    """Write the export, as `fedge.onnx_files.external` describes it. Returns a reference and the largest difference.
 
     `unknown` are the private tensors whose trained values are elsewhere: all on the coordinator, none on a device.
     """

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from fedge.pytorch.loaded import checked_metrics, count_samples
 from fedge.pytorch.runner import TaskRunner
 from fedge.pytorch.training.nested import map_tensors, tensors_in
-from fedge.serving.trial import Predict
 from fedge.worker.faults import classify
-from fedge.worker.messages import Fault, Files, Report, Request, WorkFailed
+from fedge.worker.runners import Predict
+from fedge.worker_messages import Fault, Files, Report, Request, WorkFailed
 
 
 class OnnxScorer(TaskRunner):

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fedge.errors import FedgeError
+from fedge.onnx_files.session import first_line
 from fedge.pytorch.onnx_recurrent import recurrent_operators
 from fedge.pytorch.training.nested import tensors_in
 from fedge.pytorch.trial_inputs import Axis
-from fedge.serving.session import first_line
 
 # By a phrase in the exporter's error or its traceback.
 _ADVICE = {

@@ -18,7 +18,7 @@ from fedge.pytorch.training.examples import describe_input, random_example
 from fedge.pytorch.training.local import LocalRound
 from fedge.pytorch.trial_inputs import TrialInputs
 from fedge.settings.built_in import BUILT_IN
-from fedge.worker.messages import Fault, Files, Report, Request, WorkFailed
+from fedge.worker_messages import Fault, Files, Report, Request, WorkFailed
 
 
 class TaskRunner(LoadedTask):

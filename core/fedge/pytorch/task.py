@@ -59,7 +59,8 @@ class Task(ABC):
 
     def evaluate(self, model: nn.Module, data: Any) -> dict[str, float]:
         """Means over `data`. The coordinator weighs them by `len(data)`."""
-        return evaluation.evaluate(self, model, data)
+        metrics, self._statistics = evaluation.evaluate(self, model, data)
+        return metrics
 
     def distill(
         self, model: nn.Module, teachers: Iterator[nn.Module], path: Path, epochs: int, lr: float

@@ -11,10 +11,10 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 
 from fedge.errors import FedgeError
 from fedge.pytorch.runner import TaskRunner
+from fedge.pytorch.site import Site
 from fedge.pytorch.task import Task
-from fedge.worker.messages import Files, Report, Request, Setup
-from fedge.worker.site import Site, site_folders
-from fedge.worker.splits import POOLED, Deal, Labels, Rows, Split
+from fedge.worker.splits import POOLED, Deal, Labels, Rows, Split, site_folders
+from fedge.worker_messages import Files, Report, Request, Setup
 
 # The agents whose data a worker keeps loaded. Others read theirs again when their turn comes.
 _WARM_SITES = 16

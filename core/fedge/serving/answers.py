@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedge.errors import FedgeError
-from fedge.serving.model import Model
+from fedge.serving.onnx_model import OnnxModel
 from fedge.serving.samples import Samples, classes_of
 
 
-def answers(model: Model, samples: Samples, top: int) -> Iterator[dict[str, Any]]:
+def answers(model: OnnxModel, samples: Samples, top: int) -> Iterator[dict[str, Any]]:
     """Each sample's place, and its "label", "score" and `top` "scores", its "value", or else the raw "outputs"."""
     outputs, classes = model.run(samples.feed), classes_of(model)
     if any(output.shape[:1] != (len(samples.places),) for output in outputs.values()):

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
+from fedge.data.images.class_folders import class_of, split_roots
+from fedge.data.images.files import images_in
+from fedge.data.tables.reader import find_files
 from fedge.errors import BadInput
-from fedge.serving.model import Model
+from fedge.serving.onnx_model import OnnxModel
 from fedge.serving.samples import Samples, classes_of, image_size, read_images, read_samples
-from fedge.tasks.images.folders import class_of, split_roots
-from fedge.tasks.table.reader import find_files
-from fedge.tasks.vision.files import images_in
 
 _CALIBRATED, _JUDGED, _FEWEST = 256, 2048, 16
 _MADE_UP = 8
 
 
-def read_dataset(model: Model, path: Path) -> tuple[list[Samples], list[Samples]]:
+def read_dataset(model: OnnxModel, path: Path) -> tuple[list[Samples], list[Samples]]:
     """To calibrate on, and to judge on: from the training and test data, or from two parts of all that there is."""
     train, test = _sources(model, path)
     if image_size(model) and train.is_dir():
@@ -33,7 +33,7 @@ def read_dataset(model: Model, path: Path) -> tuple[list[Samples], list[Samples]
     return [_one(*rows[n]) for n in first], [_one(*other_rows[n]) for n in second]
 
 
-def made_up(model: Model) -> list[Samples]:
+def made_up(model: OnnxModel) -> list[Samples]:
     random, lengths = np.random.default_rng(0), json.loads(model.metadata.get("lengths", "{}"))
     feed = {}
     for port in model.inputs:
@@ -44,7 +44,7 @@ def made_up(model: Model) -> list[Samples]:
     return [Samples([{}] * _MADE_UP, feed)]
 
 
-def _sources(model: Model, path: Path) -> tuple[Path, Path | None]:
+def _sources(model: OnnxModel, path: Path) -> tuple[Path, Path | None]:
     if not path.is_dir():
         return path, None
     arrays = {file.stem.lower(): file for file in sorted(path.glob("*.np[yz]"))}
@@ -72,7 +72,7 @@ def _choose(training: int, testing: int, test: Path | None) -> tuple[list[int], 
     return first[:calibrated], second[:_JUDGED]
 
 
-def _images(model: Model, root: Path, files: Sequence[Path]) -> list[Samples]:
+def _images(model: OnnxModel, root: Path, files: Sequence[Path]) -> list[Samples]:
     """With labels if every one is in the folder of a class that the model knows."""
     numbers = {name: number for number, name in enumerate(classes_of(model))}
     labels = {str(file): numbers.get(class_of(root / file.relative_to(root).parts[0])) for file in files}
@@ -82,7 +82,7 @@ def _images(model: Model, root: Path, files: Sequence[Path]) -> list[Samples]:
     return [replace(each, labels=np.array([labels[place["file"]] for place in each.places])) for each in batches]
 
 
-def _each(model: Model, path: Path) -> list[tuple[Samples, int]]:
+def _each(model: OnnxModel, path: Path) -> list[tuple[Samples, int]]:
     return [(batch, row) for batch in read_samples(model, path) for row in range(len(batch.places))]
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from fedge.errors import BadInput, FedgeError
+from fedge.onnx_files.quantise import quantise, quantise_dynamically, quantise_weights
+from fedge.onnx_files.session import Feed
 from fedge.serving.calibration import made_up, read_dataset
-from fedge.serving.model import Model
-from fedge.serving.quantise import quantise, quantise_dynamically, quantise_weights
+from fedge.serving.onnx_model import OnnxModel
 from fedge.serving.samples import Samples, classes_of
-from fedge.serving.session import Feed
 
 # Less than this is not worth any loss, and may be the clock's noise.
 _LEAST_SPEEDUP = 1.1
@@ -39,7 +39,7 @@ class Verdict:
 
 def make_int8(source: Path, target: Path, dataset: Path | None, max_loss: float) -> Verdict:
     """Raises FedgeError if no way keeps within `max_loss` points."""
-    original = Model(source, cuda=False)
+    original = OnnxModel(source, cuda=False)
     if original.session.get_modelmeta().graph_name == "trees":
         raise BadInput("trees have no weights to round; export them without --int8")
     try:
@@ -51,7 +51,7 @@ def make_int8(source: Path, target: Path, dataset: Path | None, max_loss: float)
     samples = sum(len(each.places) for each in judging) if dataset else 0
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         for way, path, speedup in _candidates(source, Path(folder), calibrating, reasons):
-            if (loss := judge.loss(Model(path, cuda=False))) <= max_loss:
+            if (loss := judge.loss(OnnxModel(path, cuda=False))) <= max_loss:
                 path.replace(target)
                 return Verdict(way, loss, judge.measure, samples, speedup, reasons)
             shortfall = f"{loss:.2f} points worse in {judge.measure} on {samples or 'made-up'} samples"
@@ -89,7 +89,7 @@ def _candidates(
 class _Judge:
     """How much worse than the original a model is on some samples."""
 
-    def __init__(self, original: Model, samples: Sequence[Samples], is_real: bool) -> None:
+    def __init__(self, original: OnnxModel, samples: Sequence[Samples], is_real: bool) -> None:
         self._samples, self._is_real, self._expected = samples, is_real, self._outputs(original, samples)
         labels, scores = [each.labels for each in samples if each.labels is not None], self._expected[0]
         self._labels = np.concatenate(labels) if labels else None
@@ -99,7 +99,7 @@ class _Judge:
         else:
             self.measure = "changed answers" if is_real and classes_of(original) else "squared error"
 
-    def loss(self, model: Model) -> float:
+    def loss(self, model: OnnxModel) -> float:
         actual = self._outputs(model, self._samples)
         if self.measure == "squared error":
             return 100 * max(map(self._squared_error, self._expected, actual))
@@ -117,7 +117,7 @@ class _Judge:
         return float(np.square(actual - expected).sum() / max(np.square(spread).sum(), 1e-30))
 
     @staticmethod
-    def _outputs(model: Model, samples: Sequence[Samples]) -> list[Any]:
+    def _outputs(model: OnnxModel, samples: Sequence[Samples]) -> list[Any]:
         """For each output, a row for each sample."""
         batches = [[np.atleast_1d(output) for output in model.run(each.feed).values()] for each in samples]
         whole = (np.concatenate(parts, dtype=np.float64) for parts in zip(*batches, strict=True))
@@ -127,7 +127,7 @@ class _Judge:
 def _speedup(original: Path, quantised: Path, samples: Samples) -> float:
     """In turns and by CPU time, so that other work on the machine does not decide it."""
     feed: Feed = samples.part(slice(1)).feed
-    models = [Model(path, cuda=False, threads=1) for path in (original, quantised)]
+    models = [OnnxModel(path, cuda=False, threads=1) for path in (original, quantised)]
     best, turns, deadline = [math.inf, math.inf], 0, time.thread_time() + _TIMING_SECONDS
     while (turns := turns + 1) <= 3 or time.thread_time() < deadline:
         for index, model in enumerate(models):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedge.errors import BadInput, FedgeError
-from fedge.serving.model import Model, Port
+from fedge.serving.onnx_model import OnnxModel, Port
 from fedge.text import check_name, listing
 
 _SERVICE_STATE = Path("/var/lib/fedge-agent")
@@ -25,7 +25,7 @@ class Predictor:
         self._path_bytes, self._cuda, self._threads = os.fsencode(self.path), cuda, threads
         self._loading = threading.Lock()
         self._seen = self._stamp()
-        self._model = Model(self.path, cuda=cuda, threads=threads)
+        self._model = OnnxModel(self.path, cuda=cuda, threads=threads)
 
     def predict(self, /, *arrays: Any, **named: Any) -> Any:
         """A batch for each input, in order or by name. Returns an array, or a dictionary for several outputs."""
@@ -44,7 +44,7 @@ class Predictor:
     def outputs(self) -> list[Port]:
         return self.current().outputs
 
-    def current(self) -> Model:
+    def current(self) -> OnnxModel:
         """One version, whose metadata and predictions stay together whatever is promoted meanwhile."""
         # While one thread loads a new version, the others go on with the old.
         if self._stamp() != self._seen and self._loading.acquire(blocking=False):
@@ -58,7 +58,7 @@ class Predictor:
         if (stamp := self._stamp()) == self._seen:
             return
         try:
-            self._model = Model(self.path, cuda=self._cuda, threads=self._threads)
+            self._model = OnnxModel(self.path, cuda=self._cuda, threads=self._threads)
         except FedgeError as error:
             _log.warning("%s has changed, but the version before it stays in use: %s", self.path, error)
         self._seen = stamp

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedge.errors import BadInput, FedgeError
-from fedge.serving.model import Model
-from fedge.serving.session import Feed
+from fedge.onnx_files.session import Feed
+from fedge.serving.onnx_model import OnnxModel
 from fedge.text import listing
 
 _IMAGES_AT_ONCE = 16
@@ -33,7 +33,7 @@ class Samples:
         return Samples(self.places[rows], feed, None if self.labels is None else self.labels[rows])
 
 
-def image_size(model: Model) -> tuple[int, int] | None:
+def image_size(model: OnnxModel) -> tuple[int, int] | None:
     """The height and width, if the model takes pixels as the tasks `images` and `reid` do."""
     match model.inputs[0].shape:
         case (_, int(height), int(width), 3) if len(model.inputs) == 1 and model.inputs[0].dtype == np.uint8:
@@ -41,7 +41,7 @@ def image_size(model: Model) -> tuple[int, int] | None:
     return None
 
 
-def classes_of(model: Model) -> list[str]:
+def classes_of(model: OnnxModel) -> list[str]:
     """Empty unless the metadata names a class for each value of the model's one output."""
     try:
         classes = json.loads(model.metadata.get("classes", ""))
@@ -51,7 +51,7 @@ def classes_of(model: Model) -> list[str]:
     return list(map(str, classes)) if fits else []
 
 
-def read_samples(model: Model, path: Path) -> Iterator[Samples]:
+def read_samples(model: OnnxModel, path: Path) -> Iterator[Samples]:
     """One file's. Raises BadInput if the model cannot take it."""
     with path.open("rb") as file:
         is_array = file.read(6) == b"\x93NUMPY" or path.suffix.lower() in (".npy", ".npz")
@@ -64,9 +64,9 @@ def read_samples(model: Model, path: Path) -> Iterator[Samples]:
     raise BadInput(f"{path} is not a NumPy file. {_takes(model)}")
 
 
-def read_images(model: Model, paths: Sequence[Path]) -> Iterator[Samples]:
+def read_images(model: OnnxModel, paths: Sequence[Path]) -> Iterator[Samples]:
     """Those that can be read. Raises BadInput if none can."""
-    from fedge.tasks.vision.files import decode
+    from fedge.data.images.files import decode
 
     size, found = image_size(model), False
     assert size
@@ -80,8 +80,8 @@ def read_images(model: Model, paths: Sequence[Path]) -> Iterator[Samples]:
         raise BadInput(f"{listing(map(str, paths))} cannot be read as JPEG, PNG, BMP, GIF, PPM, TIFF or WebP")
 
 
-def _table(model: Model, path: Path) -> Samples:
-    from fedge.tasks.table.unlabelled import read_inputs
+def _table(model: OnnxModel, path: Path) -> Samples:
+    from fedge.data.tables.unlabelled import read_inputs
 
     try:
         inputs, unit, numbers = read_inputs(path, model.metadata)
@@ -90,7 +90,7 @@ def _table(model: Model, path: Path) -> Samples:
     return Samples([{"file": str(path), unit: number} for number in numbers], {model.inputs[0].name: inputs})
 
 
-def _arrays(model: Model, path: Path) -> Samples:
+def _arrays(model: OnnxModel, path: Path) -> Samples:
     try:
         loaded = np.load(path, allow_pickle=False)
         arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
@@ -126,6 +126,6 @@ def _in_batches(whole: Samples) -> Iterator[Samples]:
     return (whole.part(slice(start, start + size)) for start in range(0, len(whole.places), size))
 
 
-def _takes(model: Model) -> str:
+def _takes(model: OnnxModel) -> str:
     form = "a .npy file" if len(model.inputs) == 1 else "a .npz file with those names"
     return f"The model takes {'; '.join(map(str, model.inputs))}: prepared as its task's dataset() does, in {form}"

@@ -9,18 +9,15 @@ import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from fedge.errors import BadInput
-from fedge.serving.model import Model
-from fedge.serving.reference import Mismatch, Reference, verify
-from fedge.serving.session import Feed
+from fedge.onnx_files.reference import Mismatch, Reference, verify
+from fedge.onnx_files.session import Feed
+from fedge.serving.onnx_model import OnnxModel
 from fedge.worker.choice import read_job
-from fedge.worker.host import Runner
-from fedge.worker.messages import Fault, Files, Report, Request, Setup, WorkFailed
-
-# A model's outputs, in order, for its inputs in order and by name.
-Predict = Callable[[list[Any], Mapping[str, Any]], list[Any]]
+from fedge.worker.runners import Scorer
+from fedge.worker_messages import Fault, Files, Report, Request, Setup, WorkFailed
 
 # Models that differ in any of these read a device's data differently, so one job's data cannot score both.
 _MEANING = ("classes", "columns", "categories", "label", "inputs", "size")
@@ -30,15 +27,10 @@ _CALIBRATION_BATCHES, _CALIBRATION_BYTES = 16, 32 * 2**20
 _TURNS, _TURN_SECONDS, _TURN_CALLS = 5, 0.05, 20
 
 
-class Scorer(Runner, Protocol):
-    def score(self, predict: Predict, request: Request, inputs: Files) -> Report:
-        """No samples: there is no test data. No metrics: the job cannot score an ONNX file."""
-
-
 class TrialRunner:
     def __init__(self, setup: Setup, progress: Callable[[int, int], None]) -> None:
         self._setup, self._progress = setup, progress
-        self._models: dict[str, Model] = {}
+        self._models: dict[str, OnnxModel] = {}
         self._calibration: dict[str, _Sample] = {}
 
     def run(self, request: Request, inputs: Files, outputs: Files) -> Report:
@@ -84,7 +76,7 @@ class TrialRunner:
 
     def _quantise(self, request: Request, inputs: Files, outputs: Files) -> Report:
         """Calibrated on batches that the model met when it was scored."""
-        from fedge.serving.quantise import quantise
+        from fedge.onnx_files.quantise import quantise
 
         if (source := request.options["model"]) not in self._calibration:
             self._score(request, inputs, outputs)
@@ -95,9 +87,9 @@ class TrialRunner:
                 shutil.copyfileobj(file, outputs["result"])
         return Report()
 
-    def _open(self, path: str) -> Model:
+    def _open(self, path: str) -> OnnxModel:
         if path not in self._models:
-            self._models[path] = Model(Path(path), cuda=self._setup.device != "cpu", threads=self._setup.threads)
+            self._models[path] = OnnxModel(Path(path), cuda=self._setup.device != "cpu", threads=self._setup.threads)
         return self._models[path]
 
     @cached_property
@@ -122,8 +114,8 @@ class _Sample:
             self.feeds[place] = feed
 
 
-def _are_alike(one: Model, other: Model) -> bool:
-    def form(model: Model) -> object:
+def _are_alike(one: OnnxModel, other: OnnxModel) -> bool:
+    def form(model: OnnxModel) -> object:
         ports = [*model.inputs, *model.outputs]
         sizes = [[size if isinstance(size, int) else None for size in port.shape] for port in ports]
         return [(port.name, port.dtype) for port in ports], sizes, [model.metadata.get(key) for key in _MEANING]
@@ -131,7 +123,7 @@ def _are_alike(one: Model, other: Model) -> bool:
     return form(one) == form(other)
 
 
-def _takes(model: Model, feed: Feed) -> bool:
+def _takes(model: OnnxModel, feed: Feed) -> bool:
     try:
         model.predict((), feed)
     except BadInput:
@@ -139,7 +131,7 @@ def _takes(model: Model, feed: Feed) -> bool:
     return True
 
 
-def _fastest_call(model: Model, feed: Feed) -> float:
+def _fastest_call(model: OnnxModel, feed: Feed) -> float:
     times: list[float] = []
     while len(times) < _TURN_CALLS and sum(times) < _TURN_SECONDS:
         started = time.perf_counter()

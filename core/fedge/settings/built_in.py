@@ -4,16 +4,18 @@ from typing import NamedTuple
 
 
 class BuiltIn(NamedTuple):
+    # Each is a module:Class: the `Task`, and the schema of its `[params]`.
     location: str
+    params: str
     # Raised whenever agents with different versions could not train one model together.
     version: int
 
 
 BUILT_IN: dict[str, BuiltIn] = {
-    "images": BuiltIn("fedge.tasks.images.task:Images", 1),
-    "reid": BuiltIn("fedge.tasks.reid.task:Reid", 1),
-    "streams": BuiltIn("fedge.tasks.streams.task:Streams", 1),
-    "table": BuiltIn("fedge.tasks.table.task:Table", 1),
+    "images": BuiltIn("fedge.tasks.images.task:Images", "fedge.tasks.images.params:Params", 1),
+    "reid": BuiltIn("fedge.tasks.reid.task:Reid", "fedge.tasks.reid.params:Params", 1),
+    "streams": BuiltIn("fedge.tasks.streams.task:Streams", "fedge.tasks.streams.params:Params", 1),
+    "table": BuiltIn("fedge.tasks.table.task:Table", "fedge.data.tables.params:Params", 1),
 }
 
 

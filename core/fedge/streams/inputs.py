@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from fedge.data.tables import cells
+from fedge.data.tables.params import Params
+from fedge.data.tables.reader import read_table
 from fedge.errors import FedgeError
 from fedge.streams.group import Block
 from fedge.streams.remote import Remote
-from fedge.tasks.table import cells
-from fedge.tasks.table.params import Params
-from fedge.tasks.table.reader import read_table
 from fedge.tensors.layout import Array
-from fedge.worker.messages import REMOTE_INPUTS
+from fedge.worker_messages import REMOTE_INPUTS
 
 _DELIMITERS = {".npy": None, ".txt": None, ".csv": ",", ".tsv": "\t"}
 _BLOCK_ROWS = 4096

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 
-from fedge.tasks.table.schema import Schema
+from fedge.data.tables.schema import Schema
 from fedge.tensors.layout import DTYPES, Array, Layout, TensorSpec
 from fedge.trees.objective import Objective
 

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from fedge import scores
+from fedge.data.tables.schema import Field
 from fedge.errors import FedgeError
-from fedge.tasks.table.schema import Field
 from fedge.tensors.layout import Array
 from fedge.trees.params import BINARY, MULTI, REGRESSION, Parameters
 

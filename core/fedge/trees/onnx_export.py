@@ -8,8 +8,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from fedge.errors import FedgeError
-from fedge.serving.reference import Mismatch, Reference, verify
-from fedge.serving.session import open_session
+from fedge.onnx_files.reference import Mismatch, Reference, verify
+from fedge.onnx_files.session import open_session
 from fedge.tensors.layout import Array
 from fedge.trees.forest import Forest, right_sets
 from fedge.trees.params import BINARY, REGRESSION

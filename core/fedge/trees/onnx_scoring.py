@@ -4,10 +4,10 @@ import numpy as np
 
 from fedge import scores
 from fedge.errors import FedgeError
-from fedge.serving.trial import Predict
 from fedge.trees.params import BINARY, REGRESSION
 from fedge.trees.runner import TreeRunner
-from fedge.worker.messages import Fault, Files, Report, Request, WorkFailed
+from fedge.worker.runners import Predict
+from fedge.worker_messages import Fault, Files, Report, Request, WorkFailed
 
 
 class OnnxScorer(TreeRunner):

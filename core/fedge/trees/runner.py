@@ -9,9 +9,9 @@ from typing import BinaryIO
 import numpy as np
 
 from fedge import facts, scores
+from fedge.data.tables.schema import Schema
 from fedge.errors import FedgeError
 from fedge.seeds import derive_seed
-from fedge.tasks.table.schema import Schema
 from fedge.tensors import whole_numbers
 from fedge.trees.forest import Forest, Heading
 from fedge.trees.method import Trees
@@ -20,8 +20,8 @@ from fedge.trees.site import TreeSite
 from fedge.trees.tables import Tables
 from fedge.trees.warm_start import carried_over
 from fedge.worker.choice import read_job
-from fedge.worker.messages import Fault, Files, Report, Request, Setup, WorkFailed
 from fedge.worker.splits import Split
+from fedge.worker_messages import Fault, Files, Report, Request, Setup, WorkFailed
 
 
 class TreeRunner:

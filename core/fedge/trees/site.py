@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedge import scores
+from fedge.data.tables.schema import Encoded
 from fedge.errors import FedgeError
-from fedge.tasks.table.schema import Encoded
 from fedge.tensors.layout import Array
 from fedge.trees import quantiles
 from fedge.trees.binned import SHARD_ROWS, BinnedRows, Gradients
@@ -17,7 +17,7 @@ from fedge.trees.bins import Bins
 from fedge.trees.forest import Heading, leaf_values
 from fedge.trees.forest_chunks import Margins, read
 from fedge.trees.growing import read_level
-from fedge.worker.messages import Files, Report
+from fedge.worker_messages import Files, Report
 
 Options = Mapping[str, Any]
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from fedge import facts
+from fedge.data.tables.params import Params
+from fedge.data.tables.reader import Table, read_split
+from fedge.data.tables.schema import Encoded, Schema, describe
 from fedge.errors import FedgeError
-from fedge.tasks.table.params import Params
-from fedge.tasks.table.reader import Table, read_split
-from fedge.tasks.table.schema import Encoded, Schema, describe
 from fedge.tensors.layout import Array
-from fedge.worker.site import site_folders
-from fedge.worker.splits import POOLED, Deal, Split
+from fedge.worker.splits import POOLED, Deal, Split, site_folders
 
 
 class Tables:

@@ -3,9 +3,9 @@
 import numpy as np
 from safetensors import SafetensorError
 
+from fedge.data.tables.cells import category_key
+from fedge.data.tables.params import column_key
 from fedge.errors import FedgeError
-from fedge.tasks.table.cells import category_key
-from fedge.tasks.table.params import column_key
 from fedge.tensors.layout import Array
 from fedge.text import listing
 from fedge.trees.forest import Forest, Heading, by_round, pack_sets, right_sets

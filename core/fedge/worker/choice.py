@@ -8,8 +8,9 @@ from pathlib import Path
 
 from fedge.errors import FedgeError
 from fedge.job import Job, parse_job
-from fedge.worker.host import Host, Runner
-from fedge.worker.messages import Fault, Setup, WorkFailed
+from fedge.worker.host import Host
+from fedge.worker.runners import Runner
+from fedge.worker_messages import Fault, Setup, WorkFailed
 
 
 def choose_runner(setup: Setup, progress: Callable[[int, int], None]) -> Host:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedge.errors import FedgeError
-from fedge.worker.messages import DISK_FULL, Fault, Setup, WorkFailed, is_disk_full
+from fedge.worker_messages import DISK_FULL, Fault, Setup, WorkFailed, is_disk_full
 
 _SANDBOX_HELP = (
     "the sandbox lets job code read only its job and its dataset, write only its scratch folder (tempfile), and "

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 import numpy as np
 
@@ -18,13 +18,10 @@ from fedge.methods.base import KEPT_PREFIX
 from fedge.seeds import derive_seed
 from fedge.tensors.layout import DTYPES, Array
 from fedge.worker.kept_file import KeptFile, RawTensor, is_private
-from fedge.worker.messages import Files, Report, Request
+from fedge.worker.runners import Runner
+from fedge.worker_messages import Files, Report, Request
 
 _RESIDUAL = "transfer/residual"
-
-
-class Runner(Protocol):
-    def run(self, request: Request, inputs: Files, outputs: Files) -> Report: ...
 
 
 class Host:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from fedge.worker import sandbox
 from fedge.worker.faults import classify, users_traceback
-from fedge.worker.messages import MAX_FILES, MAX_MESSAGE_BYTES, Request, Setup
+from fedge.worker_messages import MAX_FILES, MAX_MESSAGE_BYTES, Request, Setup
 
 _PROGRESS_SECONDS = 0.5
 # DataLoader workers put sockets in the temporary folder, and hang if their paths pass 107 bytes.

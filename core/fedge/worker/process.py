@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from fedge import text
-from fedge.worker.messages import (
+from fedge.worker_messages import (
     MAX_MESSAGE_BYTES,
     MAX_METRIC_NAME,
     MAX_METRICS,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,3 +100,8 @@ class Deal:
 
     def _random(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self._seed, "split", purpose))
+
+
+def site_folders(root: Path) -> list[str]:
+    """The agents of a simulation that gives each a sub-folder."""
+    return sorted(path.name for path in root.iterdir() if path.is_dir() and not path.name.startswith((".", "__")))

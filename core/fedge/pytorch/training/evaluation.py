@@ -1,6 +1,6 @@
 """The default evaluation loop."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from fedge import scores
 from fedge.pytorch.training.batches import Batches, batch_size
 from fedge.pytorch.training.defaults import scores_and_labels
+from fedge.pytorch.training.hooks import TaskHooks
 from fedge.pytorch.training.nested import call_model
-
-if TYPE_CHECKING:
-    from fedge.pytorch.task import Task
 
 _IGNORED_LABEL = -100
 # Outputs wait on the device until there are this many, so that few batches wait for a GPU.
@@ -20,7 +18,7 @@ _WAITING_VALUES = 2**20
 _MAX_COLUMNS = 256
 
 
-def evaluate(task: "Task", model: nn.Module, data: Any) -> dict[str, float]:
+def evaluate(task: TaskHooks, model: nn.Module, data: Any) -> tuple[dict[str, float], scores.Statistics]:
     batches, tally = Batches(data, task.settings, task.device, model), _Tally()
     loss, steps, seen = torch.zeros((), dtype=torch.float64, device=task.device), batches.per_epoch, 0
     model.eval()
@@ -32,9 +30,9 @@ def evaluate(task: "Task", model: nn.Module, data: Any) -> dict[str, float]:
                 tally.add(output, target)
             seen += size
             task.progress(step, steps)
-    task._statistics = tally.total()
-    found = {name: value for name, value in scores.metrics(task._statistics).items() if value is not None}
-    return {"loss": loss.item() / seen, **found}
+    statistics = tally.total()
+    found = {name: value for name, value in scores.metrics(statistics).items() if value is not None}
+    return {"loss": loss.item() / seen, **found}, statistics
 
 
 class _Tally:

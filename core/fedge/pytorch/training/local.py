@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +12,9 @@ from torch.optim import Optimizer
 from fedge.errors import FedgeError
 from fedge.job import Job
 from fedge.methods.base import KEPT_PREFIX, Correction
+from fedge.pytorch.training.hooks import TaskHooks
 from fedge.tensors.layout import Layout
 from fedge.tensors.vector import by_name
-
-if TYPE_CHECKING:
-    from fedge.pytorch.task import Task
 
 # In the file that a device keeps, beside its private tensors and the method's.
 _OPTIMIZER = "optimizer/"
@@ -63,7 +61,7 @@ class LocalRound:
         return {key: torch.from_numpy(arrays[key]).to(value.device) for key, value in self.parameters.items()}
 
     @contextmanager
-    def steering(self, task: "Task") -> Iterator[None]:
+    def steering(self, task: TaskHooks) -> Iterator[None]:
         """Act on each optimiser that `task.optimizer` makes meanwhile, and fail if none of them takes a step."""
         settings, make = self._job.train, task.optimizer
         self._correction = self._job.method.before_training(self)

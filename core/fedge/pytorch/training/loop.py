@@ -1,20 +1,18 @@
 """The default training loop. Sums stay on the device, so no step waits for a GPU."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from fedge.pytorch.training.batches import Batches, batch_size
+from fedge.pytorch.training.hooks import TaskHooks
 from fedge.pytorch.training.nested import call_model
 
-if TYPE_CHECKING:
-    from fedge.pytorch.task import Task
 
-
-def train(task: "Task", model: nn.Module, data: Any) -> dict[str, float]:
+def train(task: TaskHooks, model: nn.Module, data: Any) -> dict[str, float]:
     batches = Batches(data, task.settings, task.device, model)
     steps = task.settings.steps or (task.settings.epochs or 1) * batches.per_epoch
     optimizer, half = task.optimizer(model), _half_precision(task)
@@ -71,7 +69,7 @@ def _zero_grad(optimizer: Optimizer) -> None:
             parameter.grad = None
 
 
-def _half_precision(task: "Task") -> torch.dtype | None:
+def _half_precision(task: TaskHooks) -> torch.dtype | None:
     if not task.settings.mixed_precision or task.device.type != "cuda":
         return None
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fedge.data.images.class_folders import class_of, split_roots
+from fedge.data.images.files import folders_in, images_in
 from fedge.errors import FedgeError
 from fedge.pytorch.task import Task
 from fedge.seeds import derive_seed
-from fedge.tasks.images.folders import class_of, split_roots
 from fedge.tasks.images.params import Params
 from fedge.tasks.vision.cache import CachedImages
-from fedge.tasks.vision.files import folders_in, images_in
 from fedge.tasks.vision.inputs import Prepare, example_pixels, input_metadata
 from fedge.tasks.vision.networks import backbone
 from fedge.tasks.vision.precision import with_default_precision

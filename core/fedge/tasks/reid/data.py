@@ -6,12 +6,12 @@ from pathlib import Path
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fedge.data.images.files import find_folder
+from fedge.data.images.shots import FOLDERS, Listing, Shot, list_shots
 from fedge.errors import FedgeError
-from fedge.tasks.reid.folders import FOLDERS, Listing, Shot, list_shots
 from fedge.tasks.reid.params import Params
 from fedge.tasks.vision.cache import CachedImages
-from fedge.tasks.vision.files import find_folder
-from fedge.worker.messages import Fault, WorkFailed
+from fedge.worker_messages import Fault, WorkFailed
 
 Skipped = dict[str, float]
 

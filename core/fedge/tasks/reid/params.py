@@ -1,14 +1,12 @@
 import math
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from fedge.settings.job import JobSettings
 from fedge.settings.schema import AnyCase
 from fedge.tasks.vision.params import Architecture, Size, VisionParams, with_model_of_weights
-
-if TYPE_CHECKING:
-    from fedge.job import Job
 
 CLASSIFIER = "classifier"
 _DECAY_EPOCHS = 40
@@ -46,7 +44,7 @@ class Params(VisionParams):
         completed = {"model": model | {"private": private}, "train": _train_defaults(train) | train}
         return with_model_of_weights(tables) | completed
 
-    def check_job(self, job: "Job") -> None:
+    def check_job(self, job: JobSettings) -> None:
         if job.train.batch_size < 2:
             raise ValueError("reid needs a batch_size of 2 or more, for the BatchNorm in its bottleneck")
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
+from fedge.data.images.files import images_in
 from fedge.errors import FedgeError
 from fedge.methods.fedreid import COSINE_DISTANCE
 from fedge.pytorch.task import Task
@@ -15,7 +16,6 @@ from fedge.tasks.reid import data as reading
 from fedge.tasks.reid.network import BOTTLENECK, Embedder, build
 from fedge.tasks.reid.params import CLASSIFIER, Params
 from fedge.tasks.vision.cache import CachedImages
-from fedge.tasks.vision.files import images_in
 from fedge.tasks.vision.inputs import example_pixels, input_metadata
 from fedge.tasks.vision.precision import with_default_precision
 

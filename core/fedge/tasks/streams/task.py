@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from fedge.data.tables.cells import category_key
 from fedge.errors import FedgeError
 from fedge.facts import Alike
 from fedge.pytorch.task import Task
@@ -17,7 +18,6 @@ from fedge.streams.group import drive
 from fedge.tasks.streams.network import Network
 from fedge.tasks.streams.params import Params
 from fedge.tasks.streams.windows import cut_windows
-from fedge.tasks.table.cells import category_key
 from fedge.tensors.layout import Array
 
 

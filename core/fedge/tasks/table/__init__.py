@@ -1,1 +1,1 @@
-"""The built-in task `table`. Only task.py needs torch."""
+"""The built-in task `table`, as a network. `fedge.data.tables` reads its rows."""

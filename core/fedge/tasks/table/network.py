@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from fedge.tasks.table.params import Params
-from fedge.tasks.table.schema import Field, Schema
+from fedge.data.tables.params import Params
+from fedge.data.tables.schema import Field, Schema
 
 
 class Encoder(nn.Module):

@@ -5,12 +5,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from fedge.data.tables.params import Params
+from fedge.data.tables.reader import read_split
+from fedge.data.tables.schema import Schema, describe
 from fedge.pytorch.task import Task
 from fedge.settings.schema import validate
 from fedge.tasks.table.network import Network
-from fedge.tasks.table.params import Params
-from fedge.tasks.table.reader import read_split
-from fedge.tasks.table.schema import Schema, describe
 
 
 class Table(Task):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
+from fedge.data.images.files import decode
 from fedge.errors import FedgeError
-from fedge.tasks.vision.files import decode
 
 # Decoded images that wait for their place in the cache.
 _AT_ONCE = 64

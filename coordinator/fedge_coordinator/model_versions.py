@@ -18,7 +18,7 @@ from fedge.text import listing
 KEPT_VERSIONS = 5
 
 
-class Terms(Settings):
+class RolloutPolicy(Settings):
     """What the operator asked for, with the job's defaults filled in."""
 
     # For each label, the values that a device may have.
@@ -35,7 +35,7 @@ class Terms(Settings):
     def selects(self, labels: Mapping[str, str]) -> bool:
         return all(labels.get(key) in values for key, values in self.select.items())
 
-    def covers(self, other: "Terms") -> bool:
+    def covers(self, other: "RolloutPolicy") -> bool:
         return all(key in other.select and set(other.select[key]) <= set(own) for key, own in self.select.items())
 
 
@@ -74,7 +74,7 @@ class Version:
     reason: str
     promoted: float
     promoted_by: str
-    terms: Terms
+    policy: RolloutPolicy
     contents: Contents
     # The ids of the members that have been asked to try it.
     canaries: frozenset[str] = frozenset()
@@ -85,7 +85,7 @@ class Version:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialReport:
     """As in the protocol."""
 
     state: str = "pending"
@@ -106,7 +106,7 @@ class Trial:
 @dataclass(frozen=True)
 class Holding:
     running: str = ""
-    trials: Mapping[str, Trial] = field(default_factory=dict)
+    trials: Mapping[str, TrialReport] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -120,13 +120,13 @@ class Device:
     datasets: Sequence[str] = ()
     holding: Holding = Holding()
 
-    def trial(self, version: Version) -> Trial:
-        return self.holding.trials.get(version.id, Trial())
+    def trial(self, version: Version) -> TrialReport:
+        return self.holding.trials.get(version.id, TrialReport())
 
 
 def target(versions: Sequence[Version], labels: Mapping[str, str]) -> Version | None:
     """`versions` are one model's, oldest first, here and below."""
-    return next((v for v in reversed(versions) if v.state == "live" and v.terms.selects(labels)), None)
+    return next((v for v in reversed(versions) if v.state == "live" and v.policy.selects(labels)), None)
 
 
 def on_trial(versions: Sequence[Version]) -> Version | None:
@@ -135,7 +135,7 @@ def on_trial(versions: Sequence[Version]) -> Version | None:
 
 
 def successors(versions: Sequence[Version], version: Version) -> list[Version]:
-    return [v for v in versions if v.state == "live" and v.number > version.number and v.terms.covers(version.terms)]
+    return [v for v in versions if v.state == "live" and v.number > version.number and v.policy.covers(version.policy)]
 
 
 def to_retire(versions: Sequence[Version]) -> list[Version]:

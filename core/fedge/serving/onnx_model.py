@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedge.errors import BadInput
-from fedge.serving.session import Feed, explained, metadata_of, open_session
+from fedge.onnx_files.session import Feed, explained, metadata_of, open_session
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
@@ -49,7 +49,7 @@ class Port:
         raise BadInput(f"the model takes {self}, which cannot hold these {given.dtype} values")
 
 
-class Model:
+class OnnxModel:
     def __init__(self, path: Path, *, cuda: bool = True, threads: int | None = None) -> None:
         self.session = open_session(path, cuda=cuda, threads=threads)
         self.metadata = metadata_of(self.session)

@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from fedge.errors import FedgeError
-from fedge.serving.session import Feed, Session, explained
+from fedge.onnx_files.session import Feed, Session, explained
 
 # The largest difference allowed, as a share of an output's largest value.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
+from fedge.data.tables import cells
+from fedge.data.tables.params import Params, column_key
 from fedge.errors import FedgeError
-from fedge.tasks.table import cells
-from fedge.tasks.table.params import Params, column_key
 from fedge.tensors.layout import Array
 
 _LARGEST = float(np.finfo(np.float32).max)

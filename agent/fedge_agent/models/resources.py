@@ -12,7 +12,7 @@ from fedge_agent.workers import Workers
 
 
 @dataclass(eq=False)
-class Device:
+class Resources:
     state_dir: Path
     config: Callable[[], Config]
     limits: Limits

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedge.data.tables.params import Params, column_key
+from fedge.data.tables.reader import read_table
+from fedge.data.tables.schema import Field, encode_inputs
 from fedge.errors import FedgeError
-from fedge.tasks.table.params import Params, column_key
-from fedge.tasks.table.reader import read_table
-from fedge.tasks.table.schema import Field, encode_inputs
 from fedge.tensors.layout import Array
 from fedge.text import listing, printable
 

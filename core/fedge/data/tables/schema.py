@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from fedge.data.tables import cells
+from fedge.data.tables.columns import Column
+from fedge.data.tables.params import Params, column_key
+from fedge.data.tables.reader import Table
 from fedge.errors import FedgeError
 from fedge.facts import Alike
-from fedge.tasks.table import cells
-from fedge.tasks.table.columns import Column
-from fedge.tasks.table.params import Params, column_key
-from fedge.tasks.table.reader import Table
 from fedge.tensors.layout import Array
 from fedge.text import suggest
 

@@ -1,8 +1,7 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from fedge.pytorch.task import Task
+from fedge.pytorch.task import Task
 
 
 class Site:
@@ -14,13 +13,8 @@ class Site:
         self.loaded: dict[str, Any] = {}
         self.loaded_under: Any = None
 
-    def dataset(self, task: "Task", split: str) -> Any:
+    def dataset(self, task: Task, split: str) -> Any:
         return task.dataset(self.path, split)
 
-    def describe(self, task: "Task") -> Any:
+    def describe(self, task: Task) -> Any:
         return task.describe(self.path)
-
-
-def site_folders(root: Path) -> list[str]:
-    """The agents of a simulation that gives each a sub-folder."""
-    return sorted(path.name for path in root.iterdir() if path.is_dir() and not path.name.startswith((".", "__")))

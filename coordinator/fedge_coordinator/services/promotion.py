@@ -12,10 +12,10 @@ from fedge.settings import schema
 from fedge.settings.built_in import task_version
 from fedge.settings.job import Evaluate
 from fedge.text import check_name, suggest
-from fedge.worker.messages import Fault, Request, WorkFailed
+from fedge.worker_messages import Fault, Request, WorkFailed
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.live.export import metadata_of, pin_round
-from fedge_coordinator.rollout.versions import Contents, Terms, Version
+from fedge_coordinator.model_versions import Contents, RolloutPolicy, Version
 from fedge_coordinator.store.jobs import StoredJob
 
 # What canaries and int8 go by where the job names no metric: the first of these that it reports.
@@ -32,9 +32,9 @@ async def promote(
         raise BadInput(f"the method {job.method.name} makes no ONNX file, so its model cannot be promoted")
     record, blobs = await in_thread(pin_round, coordinator.jobs, stored, which, folder)
     reported = (metric for each in coordinator.jobs.each_record(stored.id) for metric in each["metrics"])
-    terms = _terms(job, asked, await in_thread(set, reported))
+    policy = _policy(job, asked, await in_thread(set, reported))
     # Asked before the export too, which may take minutes.
-    if same := coordinator.rollouts.check_promotion(name, stored.id, record["round"], terms):
+    if same := coordinator.rollouts.check_promotion(name, stored.id, record["round"], policy):
         return same
     metadata = metadata_of(stored, record)
     files = await _files(coordinator, stored, Request("export", record["round"], {"metadata": metadata}), blobs, folder)
@@ -51,24 +51,24 @@ async def promote(
         kept_rounds=trained,
         sampled_in_secret=job.samples_in_secret,
     )
-    return await coordinator.rollouts.promote(name, terms, contents, files, who)
+    return await coordinator.rollouts.promote(name, policy, contents, files, who)
 
 
-def _terms(job: Job, asked: Mapping[str, Any], reported: set[str]) -> Terms:
-    terms = schema.validate(Terms, {"select": job.agents.select, **asked}, "fedge model promote")
+def _policy(job: Job, asked: Mapping[str, Any], reported: set[str]) -> RolloutPolicy:
+    policy = schema.validate(RolloutPolicy, {"select": job.agents.select, **asked}, "fedge model promote")
     evaluated = {name for name in reported if not name.startswith("train_")}
-    if terms.metric not in ("", _NO_METRIC, *evaluated):
+    if policy.metric not in ("", _NO_METRIC, *evaluated):
         raise BadInput(
-            f"--metric: the job's evaluation reports no {terms.metric!r}; {suggest(terms.metric, evaluated)}"
+            f"--metric: the job's evaluation reports no {policy.metric!r}; {suggest(policy.metric, evaluated)}"
         )
-    choices = [terms.metric, job.evaluate.metric, *(_USUAL_METRICS if terms.canary or terms.int8 else ())]
-    metric = "" if terms.metric == _NO_METRIC else next((n for n in choices if n and n in evaluated), "")
-    if terms.int8 and job.method.runner:
+    choices = [policy.metric, job.evaluate.metric, *(_USUAL_METRICS if policy.canary or policy.int8 else ())]
+    metric = "" if policy.metric == _NO_METRIC else next((n for n in choices if n and n in evaluated), "")
+    if policy.int8 and job.method.runner:
         raise BadInput(f"--int8 is for networks, and this job's method is {job.method.name}")
-    if terms.int8 and not metric:
+    if policy.int8 and not metric:
         raise BadInput("--int8 needs a metric by which devices judge what it loses; give --metric, or test data")
     rules = job.evaluate if metric == job.evaluate.metric else Evaluate(metric=metric)
-    return terms.model_copy(update={"metric": metric, "lower_is_better": rules.gain(0, over=1) > 0})
+    return policy.model_copy(update={"metric": metric, "lower_is_better": rules.gain(0, over=1) > 0})
 
 
 async def _files(

@@ -12,8 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 
 from fedge.errors import FedgeError
-from fedge.serving.rounding import FEWEST_WEIGHTS, rounded_weights
-from fedge.serving.session import Feed, first_line
+from fedge.onnx_files.rounding import FEWEST_WEIGHTS, rounded_weights
+from fedge.onnx_files.session import Feed, first_line
 
 # Operators with weights that have int8 kernels.
 _WEIGHTED = ("Conv", "Gemm", "MatMul")

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from fedge.data.tables import cells
+from fedge.data.tables.params import Params, column_key
 from fedge.errors import FedgeError
-from fedge.tasks.table import cells
-from fedge.tasks.table.params import Params, column_key
 
 MAX_TITLE_ROWS = 50
 # A comma is the least telling, since numbers hold them too.
@@ -19,7 +19,7 @@ Rows = list[list[str]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextFormat:
     delimiter: str
     names: list[str]
     # How many rows come before the data.
@@ -34,7 +34,7 @@ def filled(row: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
-def find_layout(lines: Sequence[str], params: Params) -> Layout:
+def find_format(lines: Sequence[str], params: Params) -> TextFormat:
     """`lines` are the first of the file."""
     readings: dict[str, Rows] = {}
     for delimiter in _DELIMITERS:
@@ -45,7 +45,7 @@ def find_layout(lines: Sequence[str], params: Params) -> Layout:
         readings.pop(" ", None)
     for delimiter, rows in readings.items() if isinstance(params.label, str) else ():
         if (header := _header(rows, params)) is not None:
-            return Layout(delimiter, [cell.strip() for cell in rows[header]], header + 1)
+            return TextFormat(delimiter, [cell.strip() for cell in rows[header]], header + 1)
     if not params.columns and isinstance(params.label, str):
         raise FedgeError(params.no_header())
     widths = {delimiter: width for delimiter, rows in readings.items() if (width := _usual_width(rows)) > 1}
@@ -53,7 +53,7 @@ def find_layout(lines: Sequence[str], params: Params) -> Layout:
         names = params.names_by_position(width)
         for number, row in enumerate(readings[delimiter][:MAX_TITLE_ROWS]):
             if len(row) == width and filled(row) > 1 and len(names) <= width and not filled(row[len(names) :]):
-                return Layout(delimiter, names, number)
+                return TextFormat(delimiter, names, number)
     wanted = f", and [params] columns has {len(params.columns)}" if params.columns else ""
     raise FedgeError(f"it has no header, its rows have {next(iter(widths.values()), 1)} cells{wanted}")
 

@@ -1,4 +1,4 @@
-"""Which results ride in their message, and which are uploaded in chunks."""
+"""Which results go inline in their message, and which are uploaded in chunks."""
 
 import asyncio
 from types import SimpleNamespace
@@ -24,14 +24,14 @@ def upload(pacer, monkeypatch, bytes_a_second):
     asyncio.run(pacer.pump(call, 0, 4 * 2**20, lambda _, length: length, lambda *_: None))
 
 
-def test_a_result_rides_only_as_far_as_the_link_and_the_coordinator_allow(monkeypatch):
+def test_a_result_goes_inline_only_as_far_as_the_link_and_the_coordinator_allow(monkeypatch):
     link = SimpleNamespace(_pacers={"up": transfer.Pacer()})
 
-    def rides(size, allowed=WHOLE_BYTES):
-        return Connection.can_ride(link, Blob("", size, b""), pb.Assignment(max_riding_bytes=allowed))
+    def is_inline(size, allowed=WHOLE_BYTES):
+        return Connection.can_inline(link, Blob("", size, b""), pb.Assignment(max_riding_bytes=allowed))
 
-    assert rides(INLINE_BYTES, allowed=0) and not rides(INLINE_BYTES + 1)
+    assert is_inline(INLINE_BYTES, allowed=0) and not is_inline(INLINE_BYTES + 1)
     upload(link._pacers["up"], monkeypatch, 10**7)
-    assert rides(WHOLE_BYTES) and not rides(WHOLE_BYTES + 1) and not rides(200_000, allowed=100_000)
+    assert is_inline(WHOLE_BYTES) and not is_inline(WHOLE_BYTES + 1) and not is_inline(200_000, allowed=100_000)
     upload(link._pacers["up"], monkeypatch, 8000)
-    assert rides(INLINE_BYTES) and not rides(INLINE_BYTES + 1)
+    assert is_inline(INLINE_BYTES) and not is_inline(INLINE_BYTES + 1)

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from fedge.data.images.files import find_folder, images_in
 from fedge.reid import JUNK
-from fedge.tasks.vision.files import find_folder, images_in
 
 # Where both are there, `train` is `train_all` less a few images of each person.
 FOLDERS = {

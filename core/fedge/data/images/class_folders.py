@@ -3,8 +3,8 @@
 import unicodedata
 from pathlib import Path
 
+from fedge.data.images.files import find_folder, folders_in
 from fedge.errors import FedgeError
-from fedge.tasks.vision.files import find_folder, folders_in
 
 _TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 

@@ -11,11 +11,11 @@ from typing import TextIO
 
 import numpy as np
 
+from fedge.data.tables import cells
+from fedge.data.tables.columns import BadCell, Column, ColumnBuilder
+from fedge.data.tables.params import MAX_COLUMNS, Params, column_key
+from fedge.data.tables.text_format import MAX_TITLE_ROWS, TextFormat, filled, find_format, split_rows
 from fedge.errors import FedgeError
-from fedge.tasks.table import cells
-from fedge.tasks.table.columns import BadCell, Column, ColumnBuilder
-from fedge.tasks.table.layout import MAX_TITLE_ROWS, Layout, filled, find_layout, split_rows
-from fedge.tasks.table.params import MAX_COLUMNS, Params, column_key
 from fedge.tensors.layout import Array
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".pq")
@@ -103,10 +103,10 @@ def _text(path: Path, params: Params) -> tuple[list[str], list[Column], Array]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         if not any(map(str.strip, first_lines := list(islice(file, 4 * MAX_TITLE_ROWS)))):
             raise FedgeError("it is empty")
-        layout = find_layout(first_lines, params)
-        used = _used(layout.names, params)
+        text_format = find_format(first_lines, params)
+        used = _used(text_format.names, params)
         file.seek(0)
-        rows, size = _rows(file, layout, params, lines), max(_CELLS_AT_A_TIME // len(layout.names), 200)
+        rows, size = _rows(file, text_format, params, lines), max(_CELLS_AT_A_TIME // len(text_format.names), 200)
         stretch = list(zip(*islice(rows, size), strict=True))
         builders = _builders(used, stretch, params)
         try:
@@ -114,23 +114,23 @@ def _text(path: Path, params: Params) -> tuple[list[str], list[Column], Array]:
                 for position, builder in builders.items():
                     builder.add(stretch[position])
                 stretch = list(zip(*islice(rows, size), strict=True))
-            return layout.names, [builder.finish() for builder in builders.values()], np.asarray(lines)
+            return text_format.names, [builder.finish() for builder in builders.values()], np.asarray(lines)
         except BadCell as error:
             raise FedgeError(f"line {lines[error.row]}: {error}") from None
 
 
-def _rows(file: TextIO, layout: Layout, params: Params, lines: "array[int]") -> Iterator[list[str]]:
+def _rows(file: TextIO, text_format: TextFormat, params: Params, lines: "array[int]") -> Iterator[list[str]]:
     """Rows of data, all of one width. Their line numbers are added to `lines`."""
-    reader, names, width = split_rows(file, layout.delimiter), layout.names, len(layout.names)
+    reader, names, width = split_rows(file, text_format.delimiter), text_format.names, len(text_format.names)
     label_is_first, end = column_key(names[0]) == params.label_key, 0
     # A file to predict from may have one column.
     second = min(1, width - 1)
     try:
-        for _ in islice(reader, layout.skipped):
+        for _ in islice(reader, text_format.skipped):
             end = reader.line_num
         for row in reader:
             start, end = end + 1, reader.line_num
-            if end > start and any(cell.count(layout.delimiter) >= width - 1 for cell in row if "\n" in cell):
+            if end > start and any(cell.count(text_format.delimiter) >= width - 1 for cell in row if "\n" in cell):
                 raise FedgeError(f"line {start} opens a quote that swallows the rows below it")
             if len(row) != width or not row[second].strip():
                 # Blank rows, and notes such as a footer.

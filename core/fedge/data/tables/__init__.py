@@ -1,0 +1,1 @@
+"""Tables: from text, Parquet and the like to columns, and from pooled facts to a model's inputs."""
