@@ -51,11 +51,11 @@ def test_whoever_misses_whichever_steps_the_mean_is_right(tmp_path_factory, agen
 
 
 def test_a_large_cohort_uses_a_sparse_graph_and_survives_a_tenth_leaving(tmp_path):
-    cohort = cohort_of(tmp_path, 50, lambda agent, number: agent.endswith("7") and number >= 6)
+    cohort = cohort_of(tmp_path, 70, lambda agent, number: agent.endswith("7") and number >= 6)
     (mean,) = cohort.summed(training(START))
-    assert len(mean.agents) == 45
+    assert len(mean.agents) == 63
     assert_is_the_mean_of_its_agents(mean)
-    assert len(Shares.FromString(cohort.seen[2][1][0].payload.read()).by_agent) == 34
+    assert len(Shares.FromString(cohort.seen[2][1][0].payload.read()).by_agent) == 58
 
 
 @pytest.mark.parametrize("agents", [3, 4, 32, 33, 34, 100, 1000])

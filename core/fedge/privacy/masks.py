@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from fractions import Fraction
+from functools import lru_cache
+from itertools import accumulate, takewhile
 from typing import TypeVar
 
 import numpy as np
@@ -16,19 +19,77 @@ from fedge.tensors.layout import Array
 
 M = TypeVar("M", bound=Message)
 
+# The shares of a cohort that may drop out of a sum, and that may tell the coordinator all they know (Bell et al. 2020).
+# They fix the graph, so a change to any of these five numbers is a change of protocol.
+DROPOUTS = 0.2
+COLLUDERS = 1 / 3
+_CHANCE_OF_FAILURE = Fraction(1, 500)
+_CHANCE_OF_EXPOSURE = Fraction(1, 2**40)
+# Up to here the threshold is over two thirds. Every larger cohort has another graph than it had in fedge 0.1.0.
+LARGEST_SMALL_COHORT = 33
+
 # The numbers, the mask and its zeros then stay in a core's cache together.
 _BLOCK_BYTES = 128 * 1024
 _ZEROS = memoryview(bytes(_BLOCK_BYTES))
 
 
+@lru_cache(1024)
 def degree(cohort: int) -> int:
-    """Each agent's neighbours: all the others up to a cohort of 33, then 40 of 100, and 60 of 1,000."""
-    return min(cohort - 1, 2 * math.ceil(3 * math.log2(cohort)))
+    """Each agent's neighbours on the ring: the fewest that keep it hidden. That is 60 of 100, and 142 of 1,000."""
+    if cohort <= LARGEST_SMALL_COHORT:
+        log_of_cube = (cohort**3 - 1).bit_length()
+        return min(cohort - 1, 2 * log_of_cube)
+    # A ring gives each agent as many on one side as on the other.
+    sparse = range(2, cohort - 1, 2)
+    return next((neighbours for neighbours in sparse if _hides_everyone(cohort, neighbours)), cohort - 1)
 
 
+@lru_cache(1024)
 def threshold(cohort: int) -> int:
-    """The shares that give a secret back. With fewer than two thirds, lies about dropouts could unmask an agent."""
-    return 2 * (degree(cohort) + 1) // 3 + 1
+    """The shares that give a secret back, of those that an agent and its neighbours hold. Always over half."""
+    holders = degree(cohort) + 1
+    if cohort <= LARGEST_SMALL_COHORT:
+        return 2 * holders // 3 + 1
+    return _highest_threshold(cohort, holders)
+
+
+def _highest_threshold(cohort: int, holders: int) -> int:
+    """The most holders that every neighbourhood can count on, when each agent drops out by chance.
+
+    When just that share drops out, a neighbourhood is less likely still to lose too many (Hoeffding, 1956).
+    """
+    neighbourhoods = 1 if holders == cohort else cohort
+    leaving, of = _exactly(DROPOUTS).as_integer_ratio()
+    allowed = math.floor(of**holders * _CHANCE_OF_FAILURE / neighbourhoods)
+    ways = (math.comb(holders, left) * (of - leaving) ** left * leaving ** (holders - left) for left in range(holders))
+    return sum(1 for _ in takewhile(lambda so_far: so_far <= allowed, accumulate(ways)))
+
+
+def _hides_everyone(cohort: int, neighbours: int) -> bool:
+    needed = _highest_threshold(cohort, neighbours + 1)
+    # Otherwise one half could be told that an agent is there, and the other that it has left.
+    if 2 * needed <= neighbours + 1:
+        return False
+    return _chance_of_a_cut(cohort, neighbours) + _chance_of_capture(cohort, neighbours, needed) <= _CHANCE_OF_EXPOSURE
+
+
+def _chance_of_a_cut(cohort: int, neighbours: int) -> Fraction:
+    """A bound. The honest survivors fall apart only at two gaps in the ring, each as long as an agent's reach."""
+    return math.comb(cohort, 2) * (_exactly(DROPOUTS) + _exactly(COLLUDERS)) ** neighbours
+
+
+def _chance_of_capture(cohort: int, neighbours: int, needed: int) -> Fraction:
+    """A bound on the chance that some honest agent has `needed` colluders, or more, among its neighbours."""
+    colluders = math.floor(cohort * _exactly(COLLUDERS))
+    honest = cohort - colluders
+    too_many = range(needed, neighbours + 1)
+    ways = sum(math.comb(colluders, held) * math.comb(honest - 1, neighbours - held) for held in too_many)
+    return Fraction(honest * ways, math.comb(cohort - 1, neighbours))
+
+
+def _exactly(share: float) -> Fraction:
+    """Every machine must come to the same degree and threshold, so nothing is rounded."""
+    return Fraction(share).limit_denominator(100)
 
 
 def derive(secret: bytes, *purpose: str) -> bytes:
