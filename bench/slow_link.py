@@ -25,7 +25,7 @@ from rich.console import Console
 from rich.table import Table
 from safetensors.numpy import load_file, save_file
 
-from fedge.worker.splits import Deal, Split
+from fedge_admin.virtual.splits import Deal, Split
 from harness import BenchError, Case, Lab, isolated
 from peers import driver, keys, venvs
 from peers.fashion import mlp

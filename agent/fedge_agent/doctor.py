@@ -17,6 +17,7 @@ from fedge import text
 from fedge.link.channel import client_options, credentials
 from fedge.link.diagnose import diagnose, is_unreachable
 from fedge.link.identity import BACKDATE_SECONDS, Identity
+from fedge.settings.runners import NETWORK_RUNNER
 from fedge.v1.fleet_pb2 import PingRequest
 from fedge.v1.fleet_pb2_grpc import FleetServiceStub
 from fedge.worker.process import Worker
@@ -118,7 +119,12 @@ async def _worker(config: Config) -> Finding:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         readable = list(map(str, config.sandbox_readable))
         setup = Setup(
-            folder, f"{folder}/scratch", device=config.device, sandboxed=config.confines, also_readable=readable
+            folder,
+            f"{folder}/scratch",
+            device=config.device,
+            sandboxed=config.confines,
+            also_readable=readable,
+            runner=NETWORK_RUNNER.location,
         )
         worker, answer = Worker(setup, printed.append, config.memory), Path(folder, "answer")
         try:

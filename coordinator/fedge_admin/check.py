@@ -39,7 +39,7 @@ class Check:
             await start.play(on_step=_say_step)
             run.checkpoints["first"] = first = start.checkpoints["first"]
             # Only a network has anything to export before it has trained.
-            if not job.method.runner:
+            if job.method.trains_a_network:
                 note("trying an export to ONNX")
                 await stage.local_worker.try_export(start.exported()[1] | self._untrained_private())
             await run.play(first, on_step=_say_step)

@@ -10,8 +10,9 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from fedge.method_names import choose_method
 from fedge.methods.base import Method
 from fedge.privacy.pairing import check_privacy
-from fedge.settings.built_in import BUILT_IN
+from fedge.settings.built_in import BUILT_IN, task_runners
 from fedge.settings.job import JobSettings
+from fedge.settings.runners import NETWORK_RUNNER, RunnerEntry
 from fedge.settings.schema import parse_toml, validate
 from fedge.text import listing
 
@@ -42,6 +43,7 @@ class Job(JobSettings):
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
+        self._check_model_kind()
         self.method.check_job(self)
         check_privacy(self, self.method)
         if self.task in BUILT_IN:
@@ -53,10 +55,24 @@ class Job(JobSettings):
             vars(self)["agents"] = self.agents.model_copy(update={"min": self.method.fewest_agents})
         return self
 
+    def _check_model_kind(self) -> None:
+        kind = self.method.model_kind
+        if kind in task_runners(self.task) or self.method.runner:
+            return
+        if tasks := [repr(name) for name in BUILT_IN if kind in task_runners(name)]:
+            raise ValueError(f"{kind} need task = {' or '.join(tasks)}, not {self.task!r}")
+        raise ValueError(f"no task trains {kind}, so the method {self.method.name} must name its own runner")
+
     def _check_built_in_params(self) -> None:
         params = validate(_params_of(self.task), self.params, "params")
         if hasattr(params, "check_job"):
             params.check_job(self)
+
+    @property
+    def runner(self) -> RunnerEntry:
+        """The task's for the method's kind of model, unless an installed method brings its own."""
+        usual = task_runners(self.task).get(self.method.model_kind, NETWORK_RUNNER)
+        return RunnerEntry(self.method.runner or usual.location, self.method.scorer or usual.scorer)
 
     @property
     def private(self) -> list[str]:

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedge.errors import BadInput, FedgeError
-from fedge.worker.splits import Deal, Split
 from fedge_admin.simulation.columns import split_by_column
 from fedge_admin.simulation.options import Options
 from fedge_admin.simulation.population import populate
+from fedge_admin.virtual.splits import Deal, Split
 
 LABELS = {"train": np.arange(20_000) % 10, "test": np.arange(5_000) % 10}
 

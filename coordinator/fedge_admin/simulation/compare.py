@@ -6,11 +6,11 @@ from typing import Any
 from fedge.errors import FedgeError
 from fedge.methods.exchange import Reply
 from fedge.seeds import derive_seed
-from fedge.worker.splits import POOLED
 from fedge_admin.simulation.fleet import together
 from fedge_admin.simulation.options import Options
 from fedge_admin.simulation.run import Run, for_one_agent
 from fedge_admin.simulation.stage import Stage
+from fedge_admin.virtual.splits import POOLED
 from fedge_coordinator.rounds.pooling import pool_evaluations
 
 # Each costs a whole run of its own.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedge.errors import BadInput
-from fedge.worker.splits import Split, site_folders
 from fedge_admin.simulation.columns import split_by_column
 from fedge_admin.simulation.options import Options
+from fedge_admin.virtual.splits import Split, site_folders
 
 _DEFAULT_AGENTS = 10
 _FORMS = "iid, dirichlet:A (A above 0, such as 0.5), labels:K, column:NAME or folders"

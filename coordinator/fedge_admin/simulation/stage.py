@@ -15,6 +15,7 @@ from fedge_admin.simulation.options import Options
 from fedge_admin.simulation.pool import LocalSlot, Pool, WorkerSlot
 from fedge_admin.simulation.population import Population
 from fedge_admin.simulation.scratch import Scratch
+from fedge_admin.virtual import VIRTUAL_RUNNERS
 
 
 class Stage:
@@ -49,6 +50,7 @@ class Stage:
             agent=population.agents[0],
             dataset=str(population.dataset),
             split=asdict(population.split) if population.split else None,
+            runner=VIRTUAL_RUNNERS.get(job.runner.location) if population.split else None,
             device=options.device,
             threads=options.threads,
         )

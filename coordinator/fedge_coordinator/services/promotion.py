@@ -63,7 +63,7 @@ def _policy(job: Job, asked: Mapping[str, Any], reported: set[str]) -> RolloutPo
         )
     choices = [policy.metric, job.evaluate.metric, *(_USUAL_METRICS if policy.canary or policy.int8 else ())]
     metric = "" if policy.metric == _NO_METRIC else next((n for n in choices if n and n in evaluated), "")
-    if policy.int8 and job.method.runner:
+    if policy.int8 and not job.method.trains_a_network:
         raise BadInput(f"--int8 is for networks, and this job's method is {job.method.name}")
     if policy.int8 and not metric:
         raise BadInput("--int8 needs a metric by which devices judge what it loses; give --metric, or test data")

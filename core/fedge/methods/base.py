@@ -10,6 +10,7 @@ from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.methods.exchange import Ask, Reply, Script
 from fedge.settings.job import JobSettings
+from fedge.settings.runners import NETWORKS
 from fedge.settings.schema import Settings
 from fedge.tensors.layout import Array
 from fedge.tensors.model import Model
@@ -69,11 +70,17 @@ class Method(Settings):
     # any method; a plain mean can take far more, since it does not mind in which round a change arrives. With 0,
     # "auto" leaves its transfers as they are.
     coarsest_step: ClassVar[float] = 1 / 16
-    # For a model that is not a torch module: the module:Class that serves its workers' requests, and its exports.
+    # What it trains. The job's task says which runner serves that.
+    model_kind: ClassVar[str] = NETWORKS
+    # For a model that no task knows, each as module:Class: what serves its workers' requests, and what scores its
+    # ONNX file on a device.
     runner: ClassVar[str | None] = None
-    # The module:Class that scores its ONNX file on a device.
-    scorer: ClassVar[str] = "fedge.pytorch.onnx_scoring:OnnxScorer"
+    scorer: ClassVar[str | None] = None
     formats: ClassVar[tuple[str, ...]] = ("onnx", "safetensors")
+
+    @property
+    def trains_a_network(self) -> bool:
+        return self.model_kind == NETWORKS and not self.runner
 
     @property
     def fewest_agents(self) -> int:

@@ -20,7 +20,7 @@ def check_privacy(job: JobSettings, method: Method) -> None:
 
 
 def _check_nothing_escapes(job: JobSettings, method: Method) -> None:
-    if method.runner:
+    if not method.trains_a_network:
         raise ValueError(f"[privacy]: differential privacy is for networks, not {method.name}")
     if job.task in BUILT_IN and not job.privacy.public_facts:
         raise ValueError(

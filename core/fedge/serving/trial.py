@@ -94,7 +94,7 @@ class TrialRunner:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        scorer: Scorer = pkgutil.resolve_name(read_job(self._setup).method.scorer)(self._setup, self._progress)
+        scorer: Scorer = pkgutil.resolve_name(read_job(self._setup).runner.scorer)(self._setup, self._progress)
         return scorer
 
 

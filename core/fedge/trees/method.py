@@ -3,14 +3,14 @@
 from fedge.methods.base import Method, Outcome, Round
 from fedge.methods.exchange import Ask, Script
 from fedge.settings.job import JobSettings
+from fedge.settings.runners import TREES
 from fedge.trees.params import Parameters
 
 _FOR_NETWORKS = {"model": {"private", "fresh"}, "agents": {"max_norm_ratio"}}
 
 
 class Trees(Parameters, Method):
-    runner = "fedge.trees.runner:TreeRunner"
-    scorer = "fedge.trees.onnx_scoring:OnnxScorer"
+    model_kind = TREES
     formats = (*Method.formats, "xgboost")
     # Histograms are always packed, and never rounded.
     coarsest_step = 0
@@ -20,8 +20,6 @@ class Trees(Parameters, Method):
         return None
 
     def check_job(self, job: JobSettings) -> None:
-        if job.task != "table":
-            raise ValueError(f"trees need task = 'table', not {job.task!r}")
         unused = [f"[train] {key}" for key in sorted(job.train.model_fields_set)]
         unused += [f"[params] {key}" for key in ("model", "hidden", "dropout") if key in job.params]
         for table, keys in _FOR_NETWORKS.items():

@@ -1,4 +1,4 @@
-"""The worker of a trees job, on a device, in a simulation and on the coordinator."""
+"""The worker of a trees job, on a device and on the coordinator."""
 
 import json
 from collections.abc import Callable
@@ -20,7 +20,6 @@ from fedge.trees.site import TreeSite
 from fedge.trees.tables import Tables
 from fedge.trees.warm_start import carried_over
 from fedge.worker.choice import read_job
-from fedge.worker.splits import Split
 from fedge.worker_messages import Fault, Files, Report, Request, Setup, WorkFailed
 
 
@@ -31,9 +30,7 @@ class TreeRunner:
         self._params = job.method
         self._table_params = self._params.table_params(job.params)
         self._agent, self._seed = setup.agent, job.seed
-        self._tables = Tables(
-            Path(setup.dataset or ""), Split(**setup.split) if setup.split else None, self._table_params
-        )
+        self._tables = self._open_tables(setup)
         self._schema_text = b""
         self._facts: object = None
         self._sites: dict[str, TreeSite] = {}
@@ -52,11 +49,14 @@ class TreeRunner:
             self._adopt_schema(text)
         return steps[request.kind](request, inputs, outputs["result"])
 
+    def _open_tables(self, setup: Setup) -> Tables:
+        return Tables(Path(setup.dataset or ""), self._table_params)
+
     def _adopt_schema(self, text: bytes) -> None:
         if (pooled := facts.decode(json.loads(text)["facts"])) != self._facts:
             self._schema = schema = Schema(pooled, self._table_params)
             self._heading = Heading.of(schema, Objective.choose(self._params, schema.label, pooled["rows"]))
-            self._tables.use(schema, self._seed)
+            self._tables.use(schema)
             self._sites, self._facts = {}, pooled
         self._schema_text = text
 

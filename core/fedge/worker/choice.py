@@ -2,23 +2,35 @@
 
 import pkgutil
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from fedge.errors import FedgeError
 from fedge.job import Job, parse_job
 from fedge.worker.host import Host
 from fedge.worker.runners import Runner
-from fedge.worker_messages import Fault, Setup, WorkFailed
+from fedge.worker_messages import Fault, Files, Report, Request, Setup, WorkFailed
+
+
+class _Unstarted:
+    """A runner that failed to start. It tries again for each request, which has someone to tell."""
+
+    def __init__(self, start: Callable[[], Runner]) -> None:
+        self._start = cache(start)
+
+    def run(self, request: Request, inputs: Files, outputs: Files) -> Report:
+        return self._start().run(request, inputs, outputs)
 
 
 def choose_runner(setup: Setup, progress: Callable[[int, int], None]) -> Host:
-    name = "fedge.pytorch.virtual:VirtualRunner" if setup.split else "fedge.pytorch.runner:TaskRunner"
-    # A probe has no job. One that cannot be read fails its first request, which has someone to tell.
-    with suppress(Exception):
-        name = read_job(setup).method.runner or name
-    runner: Runner = pkgutil.resolve_name(setup.runner or name)(setup, progress)
+    def start() -> Runner:
+        runner: Runner = pkgutil.resolve_name(setup.runner or read_job(setup).runner.location)(setup, progress)
+        return runner
+
+    try:
+        runner = start()
+    except Exception:
+        runner = _Unstarted(start)
     return Host(runner, partial(read_job, setup), setup.agent)
 
 

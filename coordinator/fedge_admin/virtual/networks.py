@@ -13,8 +13,8 @@ from fedge.errors import FedgeError
 from fedge.pytorch.runner import TaskRunner
 from fedge.pytorch.site import Site
 from fedge.pytorch.task import Task
-from fedge.worker.splits import POOLED, Deal, Labels, Rows, Split, site_folders
 from fedge.worker_messages import Files, Report, Request, Setup
+from fedge_admin.virtual.splits import POOLED, Deal, Labels, Rows, Split, site_folders
 
 # The agents whose data a worker keeps loaded. Others read theirs again when their turn comes.
 _WARM_SITES = 16
