@@ -17,7 +17,7 @@ from fedge.privacy import MASKING
 from fedge.text import duration
 from fedge.v1 import fleet_pb2 as pb
 from fedge.worker.device_state import collect_kept
-from fedge.worker_messages import Fault, Request, WorkFailed
+from fedge.worker_messages import Request, WorkFailed
 from fedge_agent import metrics, vetting
 from fedge_agent.config import Config
 from fedge_agent.connection import Connection, TooLate
@@ -215,9 +215,7 @@ class Assignments:
         said = (assignment.job, assignment.round, failed.in_full)
         log.warning("job %s: round %d: %s", *said, extra=about(assignment.job, assignment.round))
         reason = failed.in_full if self._config().share_logs else str(failed)
-        return pb.Failure(
-            assignment=assignment.id, reason=reason, declined=failed.fault == Fault.UNFIT, fault=failed.fault
-        )
+        return pb.Failure(assignment=assignment.id, reason=reason, declined=failed.fault.declines, fault=failed.fault)
 
 
 def _blobs(assignment: pb.Assignment) -> dict[str, pb.Blob]:

@@ -120,7 +120,7 @@ def doctor(state_dir: StateDir = None, config_file: ConfigFile = None, as_json: 
 
 
 @app.command(hidden=True)
-def renew(state_dir: StateDir = None, config_file: ConfigFile = None) -> None:
+def renew(state_dir: StateDir = None, config_file: ConfigFile = None, as_json: AsJson = False) -> None:
     """Get a certificate for a new key. The daemon runs this when it is due."""
     from fedge.link import enrol
     from fedge.link.identity import Identity
@@ -128,7 +128,9 @@ def renew(state_dir: StateDir = None, config_file: ConfigFile = None) -> None:
 
     folder = _joined(state_dir)
     settings, path = config.load(config_file or folder / config.FILE_NAME), folder / config.IDENTITY_FILE
-    enrol.renew(Identity.load(path), path, settings.coordinator, settings.proxy)
+    renewed = enrol.renew(Identity.load(path), path, settings.coordinator, settings.proxy)
+    if as_json:
+        print(json.dumps({"expires": renewed.subject.expires}))
 
 
 @app.command()

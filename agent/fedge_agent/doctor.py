@@ -1,7 +1,6 @@
 """`fedge-agent doctor`: each thing that can keep a device from working, with its fix."""
 
 import asyncio
-import itertools
 import os
 import shutil
 import socket
@@ -15,8 +14,9 @@ import grpc
 
 from fedge import text
 from fedge.link.channel import client_options, credentials
-from fedge.link.diagnose import diagnose, is_unreachable
+from fedge.link.diagnose import diagnose
 from fedge.link.identity import BACKDATE_SECONDS, Identity
+from fedge.link.obstacles import OF_THE_NETWORK, Obstacle, Unreachable
 from fedge.settings.runners import NETWORK_RUNNER
 from fedge.v1.fleet_pb2 import PingRequest
 from fedge.v1.fleet_pb2_grpc import FleetServiceStub
@@ -37,13 +37,14 @@ class Finding:
 
 
 def examine(state_dir: Path, config: Config, identity: Identity) -> Iterator[Finding]:
-    links = [list(_link(address, identity, config.proxy)) for address in config.coordinator or identity.addresses]
-    is_served = any(findings[0].ok for findings in links)
-    for finding in itertools.chain(*links):
-        if is_served and "connection refused" in finding.detail:
-            yield Finding("address", True, f"{finding.detail.partition(': ')[0]}, as is right if it is a standby")
+    addresses = config.coordinator or identity.addresses
+    problems = {address: diagnose(address, identity.roots, config.proxy) for address in addresses}
+    is_served = None in problems.values()
+    for address, problem in problems.items():
+        if problem:
+            yield _obstacle(address, problem, is_served)
         else:
-            yield finding
+            yield from _link(address, identity, config.proxy)
     if not config.datasets:
         yield Finding("datasets", False, 'there are none; add NAME = "/path" under [datasets] in agent.toml')
     for name, path in config.datasets.items():
@@ -59,12 +60,14 @@ def examine(state_dir: Path, config: Config, identity: Identity) -> Iterator[Fin
         yield Finding("temperature", False, "no sensor was found, so max_temperature has no effect; remove it")
 
 
+def _obstacle(address: str, problem: Unreachable, is_served: bool) -> Finding:
+    if is_served and problem.code == Obstacle.CONNECTION_REFUSED:
+        return Finding("address", True, f"cannot reach the coordinator at {address}, as is right if it is a standby")
+    check = "address" if problem.code in OF_THE_NETWORK else "clock" if problem.code == Obstacle.CLOCK else "tls"
+    return Finding(check, False, str(problem))
+
+
 def _link(address: str, identity: Identity, proxy: str | None) -> Iterator[Finding]:
-    if problem := diagnose(address, identity.roots, proxy):
-        yield Finding(
-            "address" if is_unreachable(problem) else "clock" if "clock" in problem else "tls", False, problem
-        )
-        return
     yield Finding("address", True, f"{address} answers")
     expiry = text.timestamp(identity.subject.expires)
     with grpc.secure_channel(address, credentials(identity), client_options(address, proxy)) as channel:

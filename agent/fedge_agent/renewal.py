@@ -1,6 +1,7 @@
 """Keeps the agent's identity up to date: its certificate, and the addresses of a cluster."""
 
 import asyncio
+import json
 import logging
 import random
 import subprocess
@@ -11,8 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from fedge import text
-from fedge.link.diagnose import is_unreachable
 from fedge.link.identity import Identity
+from fedge.link.obstacles import OF_THE_NETWORK
 from fedge_agent import metrics
 from fedge_agent.clock import Clock
 from fedge_agent.config import IDENTITY_FILE, Config
@@ -27,7 +28,7 @@ class Renewal:
     def __init__(self, state_dir: Path, config_file: Path, config: Callable[[], Config], clock: Clock) -> None:
         self.identity = Identity.load(state_dir / IDENTITY_FILE)
         # Whether to renew before it is due, and why the last try failed.
-        self.is_urgent, self.problem = False, ""
+        self.is_urgent, self.problem, self._problem_code = False, "", ""
         # The addresses that a cluster's leader has given, and the one in use.
         self.told: tuple[list[str], str] = [], ""
         self._state_dir, self._config_file, self._config, self._clock = state_dir, config_file, config, clock
@@ -44,7 +45,7 @@ class Renewal:
                     on_renewal()
             longest = min(REVOKED_SECONDS, (subject.expires - subject.issued) / 10)
             pause = random.uniform(0.5, 1) * min(longest, 2 ** min(failures, 10))
-            await asyncio.sleep(min(pause, UNREACHABLE_SECONDS) if is_unreachable(self.problem) else pause)
+            await asyncio.sleep(min(pause, UNREACHABLE_SECONDS) if self._problem_code in OF_THE_NETWORK else pause)
 
     async def _save_addresses(self) -> None:
         """Never during a renewal, which writes the same file."""
@@ -56,15 +57,25 @@ class Renewal:
 
     async def _renew(self) -> bool:
         # In a process of its own, which spares the daemon 9 MiB of libraries that it would use every few days.
-        command = [sys.executable, "-Pm", "fedge_agent", "renew", "--state-dir", self._state_dir]
+        command = [sys.executable, "-Pm", "fedge_agent", "renew", "--json", "--state-dir", self._state_dir]
         run = partial(subprocess.run, capture_output=True, text=True)
         done = await asyncio.to_thread(run, [*command, "--config", self._config_file])
         if done.returncode:
-            if (problem := done.stderr.strip().removeprefix("error: ")) != self.problem:
+            problem, self._problem_code = _failure_of(done)
+            if problem != self.problem:
                 log.warning("cannot renew the certificate: %s", problem)
             self.problem = problem
             return False
         self.identity = Identity.load(self._state_dir / IDENTITY_FILE)
         log.info("renewed the certificate, until %s", text.timestamp(self.identity.subject.expires))
-        self.is_urgent, self.problem = False, ""
+        self.is_urgent, self.problem, self._problem_code = False, "", ""
         return True
+
+
+def _failure_of(done: "subprocess.CompletedProcess[str]") -> tuple[str, str]:
+    """Its message and its code. A command that crashed has printed no JSON."""
+    try:
+        failure = json.loads(done.stdout)
+        return text.printable(failure["error"]), failure["code"]
+    except (ValueError, KeyError):
+        return done.stderr.strip(), ""

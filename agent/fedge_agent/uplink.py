@@ -17,9 +17,10 @@ from grpc import StatusCode
 from fedge import __version__
 from fedge.blob import Blob
 from fedge.link.channel import client_options, credentials
-from fedge.link.diagnose import diagnose_all, is_unreachable
+from fedge.link.diagnose import diagnose_all
 from fedge.link.finding import find_coordinator
 from fedge.link.identity import Identity
+from fedge.link.obstacles import OF_THE_NETWORK, Unreachable
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_agent import metrics
@@ -44,6 +45,8 @@ class Uplink:
     ) -> None:
         self.connection: Connection | None = None
         self.problem, self.clock = "connecting", Clock()
+        # Whether the last connection failed with no cause that the coordinator or a diagnosis could name.
+        self._is_unexplained = False
         self._renewal = Renewal(state_dir, config_file, config, self.clock)
         self._config, self._standing, self._on_message = config, standing, on_message
         self._announced, self._boot = pb.Standing(), secrets.token_hex(8)
@@ -82,7 +85,7 @@ class Uplink:
                     continue
                 await self._hang_up()
                 failed_at = time.monotonic()
-                failures = 0 if self.problem == "" and failed_at - started > _STEADY_SECONDS else failures + 1
+                failures = 0 if not self.problem and failed_at - started > _STEADY_SECONDS else failures + 1
                 longest = await self._explain(address or addresses[0], lost, failures)
                 await _first_of(self._redial, timeout=back_off(failures, longest) - (time.monotonic() - failed_at))
         finally:
@@ -178,7 +181,7 @@ class Uplink:
         if self.problem:
             log.info("connected to %s as %s", connection.address, self.identity.subject.name)
         metrics.CONNECTIONS.inc()
-        self.problem = ""
+        self.problem, self._is_unexplained = "", False
         self.clock.set(welcome.time)
         if connection.identity.certificate == self.identity.certificate:
             self._renewal.is_urgent = welcome.roots_digest != Blob.of(self.identity.roots.encode()).digest
@@ -186,15 +189,15 @@ class Uplink:
     async def _explain(self, address: str, lost: LinkLost, failures: int) -> float:
         """Note why the connection failed, and return the longest wait that suits that."""
         problem, longest = f"lost the connection to {address}", UNREACHABLE_SECONDS
+        was_unexplained, self._is_unexplained = self._is_unexplained, False
         if lost.code not in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
             problem = f"the coordinator closed the connection: {lost}"
             longest = REVOKED_SECONDS if lost.code == StatusCode.PERMISSION_DENIED else longest
-        elif failures:
-            if found := await asyncio.to_thread(
-                diagnose_all, self._addresses(), self.identity.roots, self._config().proxy
-            ):
-                problem, longest = found, longest if is_unreachable(found) else REFUSED_SECONDS
-            elif self.problem.startswith(("lost", "the coordinator refuses")) and failures > 2:
+        elif failures and (found := await self._diagnose()):
+            problem, longest = str(found), longest if found.code in OF_THE_NETWORK else REFUSED_SECONDS
+        else:
+            self._is_unexplained = True
+            if was_unexplained and failures > 2:
                 # Nothing is wrong with the coordinator's side of TLS. A renewal mends ours, or tells why not.
                 self._renewal.is_urgent = True
                 problem = f"the coordinator refuses this certificate: {self._renewal.problem or 'renewing it'}"
@@ -202,6 +205,9 @@ class Uplink:
             log.warning(problem)
         self.problem = problem
         return longest
+
+    async def _diagnose(self) -> Unreachable | None:
+        return await asyncio.to_thread(diagnose_all, self._addresses(), self.identity.roots, self._config().proxy)
 
 
 def back_off(failures: int, longest: float = UNREACHABLE_SECONDS) -> float:

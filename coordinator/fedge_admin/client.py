@@ -17,16 +17,13 @@ from fedge.files import replacing
 from fedge.link.channel import client_options, credentials, watchful_options
 from fedge.link.finding import Found, reach_coordinator
 from fedge.link.identity import Identity
+from fedge.link.obstacles import Obstacle, Unreachable
 from fedge.v1 import admin_pb2 as pb
 from fedge.v1.admin_pb2_grpc import AdminServiceStub
 
 ENDED = ("completed", "failed", "aborted")
 _CALL_SECONDS = 120
 _START_SECONDS = 10
-
-
-class Unreachable(FedgeError):
-    """The coordinator may just be restarting."""
 
 
 class Client:
@@ -55,7 +52,7 @@ class Client:
                 with self._connected():
                     return
             except Unreachable as error:
-                if "connection refused" not in str(error) or time.monotonic() > deadline:
+                if error.code != Obstacle.CONNECTION_REFUSED or time.monotonic() > deadline:
                     raise
                 time.sleep(0.3)
 
@@ -109,7 +106,7 @@ class Client:
         except grpc.RpcError as error:
             if error.code() in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.UNAUTHENTICATED):
                 self._stubs = {}
-                raise Unreachable("the connection to the coordinator was lost.") from None
+                raise Unreachable(Obstacle.CONNECTION_LOST, "the connection to the coordinator was lost.") from None
             kind = BadInput if error.code() in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND) else FedgeError
             raise kind(error.details()) from None
 
@@ -123,7 +120,7 @@ class Client:
             self._learn(found)
             return AdminServiceStub(found.channel)
         refused = f"the coordinator refuses the certificate in {self._profile}; try `fedge renew`, or log in again."
-        raise Unreachable(found or refused)
+        raise found or Unreachable(Obstacle.TLS, refused)
 
     def _learn(self, found: Found) -> None:
         if self.identity.following(found.addresses, found.address) is not self.identity:
@@ -139,6 +136,6 @@ class Client:
         except (FedgeError, OSError) as error:
             if time.time() > self.identity.subject.expires:
                 raise Unreachable(
-                    f"the certificate in {self._profile} has expired, and renewing failed: {error}"
+                    Obstacle.TLS, f"the certificate in {self._profile} has expired, and renewing failed: {error}"
                 ) from None
             print(f"warning: cannot renew the certificate in {self._profile}: {error}", file=sys.stderr)

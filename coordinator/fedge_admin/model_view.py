@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedge import text
 from fedge.errors import FedgeError
+from fedge.link.obstacles import Unreachable
 from fedge_admin.output import cell, note, table
 
 if TYPE_CHECKING:
@@ -80,8 +81,6 @@ def _is_over(model: View, number: int) -> bool:
 
 def _watch(client: "Client", model: View, number: int) -> Iterator[View]:
     """A restart of the coordinator is sat out."""
-    from fedge_admin.client import Unreachable
-
     pause, was_lost = _FIRST_PAUSE_SECONDS, False
     yield model
     while not _is_over(model, number):

@@ -70,8 +70,8 @@ def run_app(app: typer.Typer) -> None:
     try:
         sys.exit(app(standalone_mode=False))
     except _UsageError as error:
-        # Given nothing, a group's complaint is its help page.
-        if error.format_message().startswith("Usage:"):
+        # Given nothing, a group's complaint is its help page. typer does not export that class.
+        if type(error).__name__ == "NoArgsIsHelpError":
             error.show()
             sys.exit(error.exit_code)
         _exit_with(BadInput(_explain_usage(error)))
@@ -106,7 +106,7 @@ def _explain_usage(error: Any) -> str:
 def _exit_with(error: FedgeError) -> None:
     print(f"error: {printable(str(error))}", file=sys.stderr)
     if "--json" in sys.argv:
-        print(json.dumps({"error": str(error)}))
+        print(json.dumps({"error": str(error), "code": error.code}))
     sys.exit(error.exit_status)
 
 

@@ -4,19 +4,17 @@ The daemon opens every file, so the worker needs no access to the state folder a
 The first is in memory, and holds the "small" inputs end to end.
 """
 
-import errno
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, BinaryIO
 
-from fedge.errors import FedgeError
+from fedge.errors import FedgeError, is_disk_full
 
 MAX_MESSAGE_BYTES = 64 * 1024
 MAX_FILES = 17
 MAX_METRICS = 64
 MAX_METRIC_NAME = 64
-DISK_FULL = "the disk is full"
 # A JSON file in the scratch folder, which is the worker's home: the socket of each remote input, by name.
 REMOTE_INPUTS = "fedge-remote-inputs.json"
 
@@ -72,8 +70,14 @@ class Fault(StrEnum):
     SYSTEM = "system"
     # This device cannot run the job at all, such as for want of a package.
     UNFIT = "unfit"
+    DISK_FULL = "disk_full"
     # An export depends on private tensors, so only a device that has them can make it.
     NEEDS_PRIVATE = "needs_private"
+
+    @property
+    def declines(self) -> bool:
+        """Whether it says nothing against the work, which may be asked for again."""
+        return self in (Fault.UNFIT, Fault.DISK_FULL)
 
 
 class WorkFailed(FedgeError):
@@ -86,9 +90,15 @@ class WorkFailed(FedgeError):
     @classmethod
     def of(cls, error: FedgeError | OSError) -> "WorkFailed":
         """For an error of the daemon's own, around the work. Trouble with the disk says nothing against the job."""
+        if is_disk_full(error):
+            return cls.for_a_full_disk(str(error))
         if isinstance(error, OSError):
-            return cls(Fault.UNFIT, DISK_FULL if is_disk_full(error) else f"system fault: {error.strerror}", str(error))
+            return cls(Fault.UNFIT, f"system fault: {error.strerror}", str(error))
         return error if isinstance(error, WorkFailed) else cls(Fault.JOB, str(error))
+
+    @classmethod
+    def for_a_full_disk(cls, private: str = "") -> "WorkFailed":
+        return cls(Fault.DISK_FULL, "the disk is full", private)
 
     @property
     def in_full(self) -> str:
@@ -97,7 +107,3 @@ class WorkFailed(FedgeError):
     def on_the_coordinator(self) -> "WorkFailed":
         """That worker has seen no device's data, so all of its error can be shown."""
         return WorkFailed(self.fault, f"on the coordinator: {self.in_full}")
-
-
-def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

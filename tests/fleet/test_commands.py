@@ -85,6 +85,8 @@ def test_a_device_joins_with_a_token_once(fleet, tmp_path):
     assert fleet.stop("coordinator") == 0
     assert "connection refused" in fleet.fedge("agent", "list", status=1).stderr
     assert "FAIL address" in run("fedge-agent", "doctor", *options[:2], status=1).stdout
+    renewal = run("fedge-agent", "renew", *options[:2], "--json", status=1)
+    assert json.loads(renewal.stdout)["code"] == "connection_refused"
 
 
 def test_submit_wait_and_export_from_first_weights(trio, tmp_path):

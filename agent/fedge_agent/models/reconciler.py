@@ -132,7 +132,7 @@ class Reconciler:
         effort.system_faults += error.fault == Fault.SYSTEM
         if error.fault == Fault.SYSTEM and effort.system_faults < _SYSTEM_TRIES:
             return
-        state = "waiting" if error.fault == Fault.UNFIT else "failed"
+        state = "waiting" if error.fault.declines else "failed"
         metrics.MODEL_TRIALS.labels(state).inc()
         effort.due, effort.pause = time.monotonic() + effort.pause, min(4 * effort.pause, _LONGEST_RETRY_SECONDS)
         self._set_state(effort, state, error.in_full if self._resources.config().share_logs else str(error))

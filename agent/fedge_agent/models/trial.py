@@ -18,7 +18,7 @@ from fedge.serving.tolerance import is_within
 from fedge.settings.built_in import task_version
 from fedge.v1.rollout_pb2 import Release
 from fedge.worker.device_state import DeviceState
-from fedge.worker_messages import DISK_FULL, Fault, Report, Request, WorkFailed
+from fedge.worker_messages import Fault, Report, Request, WorkFailed
 from fedge_agent.job_folder import Code, unpack_code
 from fedge_agent.models.fetching import Fetcher
 from fedge_agent.models.resources import NotForThisDevice, NotYet, Resources
@@ -141,7 +141,7 @@ class Trial:
             report = await self._call("score", ["schema"], model=model, metric=metric, **options)
         except WorkFailed as error:
             # Unreadable data or a missing package says nothing against the model, which needs neither.
-            if error.fault != Fault.UNFIT or str(error) == DISK_FULL:
+            if error.fault != Fault.UNFIT:
                 raise
             log.warning("model %s: cannot score it: %s", self._shelf.name, error.in_full)
             return Findings(reason=f"not scored: {error}"[:500])

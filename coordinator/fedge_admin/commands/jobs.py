@@ -139,8 +139,8 @@ def _with_next_step(job: job_view.View) -> str:
     if job["state"] == "completed":
         lines.append(f"Next: fedge model export {name} -o model.onnx, or fedge model promote {name}")
     elif job["state"] == "failed":
-        whole = "A device's own log has its error in full. " if "job fault" in job["reason"] else ""
-        lines.append(f"{whole}After mending a device: fedge job resume {name}. After editing the job, submit it again.")
+        lines.append("If it failed on a device, that device's own log has the error in full.")
+        lines.append(f"After mending a device: fedge job resume {name}. After editing the job, submit it again.")
     return "\n".join(lines)
 
 

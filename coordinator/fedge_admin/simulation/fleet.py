@@ -14,7 +14,7 @@ from fedge.methods.exchange import Ask, Reply
 from fedge.privacy import MASKING
 from fedge.privacy.guard import Guard
 from fedge.settings.privacy import Privacy
-from fedge.worker_messages import Fault, Request, WorkFailed
+from fedge.worker_messages import Request, WorkFailed
 from fedge_admin.simulation.options import Conditions
 from fedge_admin.simulation.scratch import Scratch
 from fedge_admin.simulation.stage import Stage
@@ -76,7 +76,7 @@ class VirtualFleet:
         except FedgeError as error:
             # A real agent would decline and wait for its owner, and a virtual one has none.
             reason = error.in_full if isinstance(error, WorkFailed) else str(error)
-            if isinstance(error, WorkFailed) and error.fault == Fault.UNFIT:
+            if isinstance(error, WorkFailed) and error.fault.declines:
                 raise FedgeError(reason) from None
             return Done(agent, Failed(agent, reason), self.conditions.link_seconds(down), down)
         up = reply.payload.size

@@ -13,7 +13,7 @@ from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.worker.process import Worker
-from fedge.worker_messages import DISK_FULL, Fault, Report, Request, Setup, WorkFailed
+from fedge.worker_messages import Fault, Report, Request, Setup, WorkFailed
 from fedge_coordinator.config import FILE_NAME, Config
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.rounds.gather import TRIES
@@ -59,7 +59,7 @@ class LocalWorker:
                     return await self._try(stored, request, blobs, {"result": result, **more_outputs}, readable)
             except WorkFailed as error:
                 tries_left -= 1
-                if str(error) == DISK_FULL:
+                if error.fault == Fault.DISK_FULL:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
                 if error.fault != Fault.SYSTEM or not tries_left:
                     raise error.on_the_coordinator() from None

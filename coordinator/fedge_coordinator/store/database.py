@@ -1,5 +1,6 @@
 """What every kind of database offers. Tables are plain SQLAlchemy Core, and must suit SQLite and PostgreSQL alike."""
 
+import sqlite3
 import time
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -14,7 +15,7 @@ from alembic.util import CommandError
 from sqlalchemy import Connection, Executable, insert
 from sqlalchemy.exc import DBAPIError
 
-from fedge.errors import FedgeError
+from fedge.errors import FedgeError, is_disk_full
 from fedge_coordinator.store import tables
 
 
@@ -80,11 +81,12 @@ def storage_trouble(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, DBAPIError):
         cause = str(error.orig)
+        is_full = getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
     elif isinstance(error, OSError):
         cause = error.strerror or str(error)
+        is_full = is_disk_full(error)
     else:
         return None
-    is_full = "full" in cause or "space" in cause or "quota" in cause
     return "the coordinator's disk is full" if is_full else f"the coordinator's storage is failing ({cause})"
 
 

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from fedge.link.address import split_address
 from fedge.link.channel import proxy_for
+from fedge.link.obstacles import OF_THE_NETWORK, Obstacle, Unreachable
 from fedge.text import listing, timestamp
 
 _TIMEOUT_SECONDS = 5
@@ -20,46 +21,42 @@ _HUNG_UP = "it hangs up at once, as a load balancer does that has nowhere to sen
 _NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_ADDRESS = 9, 10, 62, 64
 
 
-def diagnose(address: str, roots: str, proxy: str | None = None) -> str | None:
+def diagnose(address: str, roots: str, proxy: str | None = None) -> Unreachable | None:
     """What stops a TLS handshake with `address`, and the fix; None if nothing does."""
     proxy = proxy or proxy_for(address)
     try:
         try:
             _handshake(address, proxy, roots)
         except ssl.SSLCertVerificationError as error:
-            return _explain(error.verify_code, address, _handshake(address, proxy, None))
+            obstacle = Obstacle.CLOCK if error.verify_code in (_NOT_YET_VALID, _EXPIRED) else Obstacle.TLS
+            return Unreachable(obstacle, _explain(error.verify_code, address, _handshake(address, proxy, None)))
     except socket.gaierror:
-        return f"cannot look up {urlsplit(proxy).hostname if proxy else address}; check the name and this machine's DNS"
+        name = urlsplit(proxy).hostname if proxy else address
+        return Unreachable(Obstacle.NO_SUCH_HOST, f"cannot look up {name}; check the name and this machine's DNS")
     except ConnectionRefusedError:
         listener = f"the proxy {urlsplit(proxy).hostname}" if proxy else f"the coordinator at {address}"
-        return f"cannot reach {listener}: connection refused. Is it running?"
+        return Unreachable(Obstacle.CONNECTION_REFUSED, f"cannot reach {listener}: connection refused. Is it running?")
     except (ssl.SSLEOFError, ConnectionResetError):
-        return f"cannot reach the coordinator at {address}: {_HUNG_UP}. Is a coordinator running behind it?"
+        words = f"cannot reach the coordinator at {address}: {_HUNG_UP}. Is a coordinator running behind it?"
+        return Unreachable(Obstacle.HUNG_UP, words)
     except (OSError, http.client.HTTPException) as error:
         route = f" through the proxy {urlsplit(proxy).hostname}" if proxy else ""
-        return f"cannot reach the coordinator at {address}{route}: {error}. Check the network and any firewall"
+        words = f"cannot reach the coordinator at {address}{route}: {error}. Check the network and any firewall"
+        return Unreachable(Obstacle.NO_ROUTE, words)
     return None
 
 
-def diagnose_all(addresses: Sequence[str], roots: str, proxy: str | None = None) -> str | None:
+def diagnose_all(addresses: Sequence[str], roots: str, proxy: str | None = None) -> Unreachable | None:
     """None if any of them is well. Standbys refuse connections, so a fault of TLS says more than a refusal."""
     with ThreadPoolExecutor(len(addresses)) as pool:
         problems = list(pool.map(lambda address: diagnose(address, roots, proxy), addresses))
     if None in problems:
         return None
-    worst = min(filter(None, problems), key=is_unreachable)
-    if is_unreachable(worst) and len(addresses) > 1:
-        return f"{worst}{'' if worst.endswith('?') else '.'} There is no answer at {listing(addresses[1:])} either"
+    worst = min(filter(None, problems), key=lambda problem: problem.code in OF_THE_NETWORK)
+    if worst.code in OF_THE_NETWORK and len(addresses) > 1:
+        sentence = str(worst) if str(worst).endswith("?") else f"{worst}."
+        return Unreachable(worst.code, f"{sentence} There is no answer at {listing(addresses[1:])} either")
     return worst
-
-
-def is_unreachable(problem: str) -> bool:
-    """Whether a diagnosis is about the network, as against TLS."""
-    return problem.startswith(("cannot reach", "cannot look up"))
-
-
-def is_between_leaders(problem: str) -> bool:
-    return _HUNG_UP in problem
 
 
 def _explain(code: int, address: str, encoded_certificate: bytes) -> str:

@@ -70,7 +70,9 @@ def _call(
         with reached.channel as channel:
             if reply := _ask(EnrolmentServiceStub(channel), request):
                 return reply
-    raise FedgeError(reached if isinstance(reached, str) else "the coordinator did not answer; run this again")
+    elif reached:
+        raise reached
+    raise FedgeError("the coordinator did not answer; run this again")
 
 
 def _ask(stub: EnrolmentServiceStub, request: JoinRequest | RenewRequest) -> Certificate | None:

@@ -13,6 +13,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from fedge.link.channel import Options
+from fedge.link.obstacles import Obstacle, Unreachable
 
 # In the trailer of a health check: the addresses of all of a cluster's coordinators, with spaces between.
 ADDRESSES_KEY = "fedge-addresses"
@@ -75,15 +76,15 @@ def reach_coordinator(
     roots: str,
     options: Callable[[str], Options],
     proxy: str | None = None,
-) -> Found | str | None:
+) -> Found | Unreachable | None:
     """For a command: it sits out a takeover. Otherwise it gives what is wrong, or None if that is not the network."""
     find = partial(find_coordinator, addresses, credentials, options, seconds=_COMMAND_SECONDS)
     if found := find(at_least=_HANDOVER_SECONDS if len(addresses) > 1 else 0):
         return found
-    from fedge.link.diagnose import diagnose_all, is_between_leaders
+    from fedge.link.diagnose import diagnose_all
 
     problem = diagnose_all(addresses, roots, proxy)
-    if problem and not is_between_leaders(problem):
+    if problem and problem.code != Obstacle.HUNG_UP:
         return problem
     return find(at_least=_COMMAND_SECONDS if problem else 0) or problem
 

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedge.errors import FedgeError
-from fedge.worker_messages import DISK_FULL, Fault, Setup, WorkFailed, is_disk_full
+from fedge.errors import FedgeError, is_disk_full
+from fedge.worker_messages import Fault, Setup, WorkFailed
 
 _SANDBOX_HELP = (
     "the sandbox lets job code read only its job and its dataset, write only its scratch folder (tempfile), and "
@@ -35,7 +35,8 @@ def classify(error: BaseException, setup: Setup) -> WorkFailed:
     if isinstance(error, ModuleNotFoundError) and error.name:
         return WorkFailed(Fault.UNFIT, f"the package {error.name!r} is not installed here (imported{where})")
     if any(map(is_disk_full, causes)):
-        return WorkFailed(Fault.UNFIT, DISK_FULL)
+        return WorkFailed.for_a_full_disk()
+    # On a CPU, torch gives this no type or code of its own.
     if isinstance(error, MemoryError) or kind == "OutOfMemoryError" or "can't allocate memory" in private:
         return WorkFailed(Fault.SYSTEM, f"system fault: out of memory{where}; try a smaller batch_size", private)
     reason = f"job fault: {kind}{where}"

@@ -107,8 +107,8 @@ class Worker:
             return await self._answer
         except BaseException as error:
             # In a simulation, one agent's fault in job code must not cost all the others a new worker.
-            harmless = (Fault.UNFIT, Fault.JOB) if self._setup.split else (Fault.UNFIT,)
-            if not isinstance(error, WorkFailed) or error.fault not in harmless:
+            harmless = (Fault.JOB,) if self._setup.split else ()
+            if not (isinstance(error, WorkFailed) and (error.fault.declines or error.fault in harmless)):
                 self.close()
             raise
         finally:
