@@ -14,6 +14,8 @@ __version__ = "0.1.0"
 _ON_FIRST_USE = {
     "Predictor": "fedge.serving.predictor:Predictor",
     "Task": "fedge.pytorch.task:Task",
+    "errors": "fedge.errors",
+    "facts": "fedge.facts",
     "reid": "fedge.reid",
     "streams": "fedge.streams",
 }

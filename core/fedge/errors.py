@@ -1,5 +1,7 @@
 import errno
 
+__all__ = ["BadInput", "FedgeError"]
+
 
 class FedgeError(Exception):
     """A failure whose message is written for the user. It never quotes a device's data."""

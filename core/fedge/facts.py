@@ -13,6 +13,8 @@ from typing import Any
 from fedge.errors import FedgeError
 from fedge.text import listing
 
+__all__ = ["Alike"]
+
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 16
 ADD, UNITE, ALIKE = "$add", "$unite", "$alike"

@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 from fedge.errors import BadInput
 from fedge.text import suggest
 
+__all__ = ["scores"]
+
 CONVENTIONS = ("torchreid", "easyfl")
 JUNK = -1
 # How many similarities exist at a time.

@@ -9,6 +9,8 @@ from fedge.blob import Blob
 from fedge.tensors.layout import Array, Slice
 from fedge.tensors.model import Model
 
+__all__ = ["squared_distances", "trimmed_mean", "weighted_mean"]
+
 # Reducers that need all updates side by side hold this many values at once, however large the cohort.
 STACK_VALUES = 2 * 2**20
 

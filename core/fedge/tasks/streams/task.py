@@ -20,6 +20,8 @@ from fedge.tasks.streams.params import Params
 from fedge.tasks.streams.windows import cut_windows
 from fedge.tensors.layout import Array
 
+__all__ = ["Streams"]
+
 
 class Streams(Task):
     """Classifies windows. A subclass may add groups in `channels`, and use them in `read`."""
