@@ -13,9 +13,9 @@ import uvloop
 from rich.console import Console
 
 from fedge.blob import Blob
+from fedge.exchange.reply import Reply
+from fedge.exchange.work import MASKING
 from fedge.link.identity import Identity
-from fedge.methods.exchange import Reply
-from fedge.privacy import MASKING
 from fedge.privacy.guard import Guard
 from fedge.settings.privacy import Privacy
 from fedge.tensors.model import Model

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from fedge.daemon.logs import about
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
+from fedge.exchange.work import MASKING
 from fedge.link.identity import Identity
-from fedge.privacy import MASKING
 from fedge.text import duration
 from fedge.v1 import fleet_pb2 as pb
 from fedge.worker.device_state import collect_kept

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 
 from fedge.blob import Blob
+from fedge.exchange.reply import Reply
 from fedge.link.identity import Identity
-from fedge.methods.exchange import Reply
 from fedge.privacy.guard import Guard
 from fedge.settings.privacy import Privacy
 from fedge.v1 import fleet_pb2 as pb

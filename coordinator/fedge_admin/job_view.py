@@ -25,7 +25,7 @@ def describe(job: View, shown_rounds: int = SHOWN_ROUNDS) -> str:
     best = job["best"] and f"; the best is round {job['best']['round']} ({cell(job['best']['value'])})"
     lines = [headline(job), f"{job['round']} of {job['total_rounds']} rounds{best or ''}", f"hash {job['hash']}"]
     lines += _totals(job["summary"]) if job["rounds"] and "summary" in job and not is_secret(job) else []
-    lines += privacy_line(job) + _drowned(job)
+    lines += privacy_line(job) + _drowned(job) + _resting(job)
     return "\n".join([*lines, *filter(None, [_rounds(job, shown_rounds), *_method(job)])])
 
 
@@ -58,6 +58,12 @@ def _drowned(job: View) -> list[str]:
         return []
     agents = text.count(terms["cohort"], "agent")
     return [f"That much noise may drown what {agents} can teach: add agents, raise epsilon, or run fewer rounds."]
+
+
+def _resting(job: View) -> list[str]:
+    resting = job.get("resting", [])
+    lines = [f"{each['agent']} is resting: {each['reason']}" for each in resting[:SHOWN_ROUNDS]]
+    return lines + ([f"{len(resting)} agents rest in all; see `fedge agent list`"] if resting[SHOWN_ROUNDS:] else [])
 
 
 def _totals(summary: View) -> list[str]:
@@ -96,25 +102,27 @@ def _rounds(job: View, most: int) -> str:
         }
         for record in records
     ]
-    rejections = [line for record in records for line in _rejections(record)][-SHOWN_ROUNDS:]
+    latest = {(each["agent"], each["reason"]): record["round"] for record in records for each in record["rejected"]}
+    rejections = [_went_without(number, *rejection) for rejection, number in latest.items()][-SHOWN_ROUNDS:]
     columns = ["round", *metrics, "time"] if is_secret(job) else ["round", "agents", *metrics, "time", "up", "down"]
     return "\n".join([table(rows, columns), *rejections])
 
 
-def _rejections(record: View) -> list[str]:
-    return [f"round {record['round']} went without {each['agent']}: {each['reason']}" for each in record["rejected"]]
+def _went_without(number: int, agent: str, reason: str) -> str:
+    return f"round {number} went without {agent}: {reason}"
 
 
 def _append(views: Iterable[View]) -> View:
-    shown, last_wait = 0, ""
+    shown, last_wait, said = 0, "", []
     for index, job in enumerate(views):
         for record in job["rounds"][shown:]:
             agents = "a secret sample" if is_secret(job) else text.count(len(record["agents"]), "agent")
             metrics = cell(_shown(job, record))
             number, seconds = f"{record['round']}/{job['total_rounds']}", text.duration(record["seconds"])
             note(f"round {number}: {agents}, {seconds}, {metrics}")
-            for line in _rejections(record)[:SHOWN_ROUNDS]:
-                note(line)
+            for each in [each for each in record["rejected"] if each not in said][:SHOWN_ROUNDS]:
+                note(_went_without(record["round"], each["agent"], each["reason"]))
+            said = record["rejected"]
         shown = len(job["rounds"])
         # The first round may be minutes away.
         is_first_word = index == 0 and job["state"] == "running"

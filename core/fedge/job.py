@@ -1,5 +1,6 @@
 """A whole job: the tables of job.toml, with its method and its task found by name and checked against each other."""
 
+import math
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -51,8 +52,6 @@ class Job(JobSettings):
         if self.agents.per_round and self.agents.per_round < self.method.fewest_agents:
             needed = f"with these settings {self.method.name} needs {self.method.fewest_agents} agents in a round"
             raise ValueError(f"{needed}, and [agents] per_round is {self.agents.per_round}")
-        if self.agents.min < self.method.fewest_agents:
-            vars(self)["agents"] = self.agents.model_copy(update={"min": self.method.fewest_agents})
         return self
 
     def _check_model_kind(self) -> None:
@@ -77,6 +76,13 @@ class Job(JobSettings):
     @property
     def private(self) -> list[str]:
         return [*self.model.private, *self.method.private]
+
+    def quorum(self, population: int = 0) -> int:
+        """How many agents a round needs. Differential privacy gives its `population`, once that is known."""
+        hidden_among = self.privacy.min_cohort if self.privacy.secure_aggregation else 1
+        # A round with few agents costs as much privacy as a full one, and is mostly noise.
+        worth_the_cost = 1 if "min" in self.agents.model_fields_set else math.ceil(population / 2)
+        return max(self.agents.min, self.method.fewest_agents, hidden_among, worth_the_cost)
 
     def with_files(self, files: Mapping[str, bytes]) -> Self:
         """The job once its method has read what it needs from the job's folder."""

@@ -2,10 +2,12 @@
 
 import pkgutil
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from fedge.methods.adaptive import FedAdagrad, FedAdam, FedYogi
 from fedge.methods.base import Method
+from fedge.methods.composition import compose
 from fedge.methods.fedavg import FedAvg
 from fedge.methods.fedavgm import FedAvgM
 from fedge.methods.fedbn import FedBN
@@ -40,17 +42,43 @@ METHODS: dict[str, type[Method] | str] = {
 
 
 def choose_method(table: Mapping[str, Any]) -> Method:
-    name = _folded(str(table.get("name", "fedavg")))
-    return method_class(name).model_validate({**table, "name": name})
+    given = table.get("name", "fedavg")
+    listed = given if isinstance(given, list) else str(given).split("+")
+    names = tuple(dict.fromkeys(_folded(str(name)) for name in listed))
+    method = _named(names or ("",))
+    for key in table.keys() - method.model_fields.keys():
+        _point_to_its_owner(key, names)
+    return method.model_validate({**table, "name": "+".join(names)})
 
 
-def method_class(name: str) -> type[Method]:
-    found = METHODS.get(name) or _installed(name)
-    return pkgutil.resolve_name(found) if isinstance(found, str) else found
+def _named(names: tuple[str, ...]) -> type[Method]:
+    methods = {name: _built_in(name) if name in METHODS else _installed(name) for name in names}
+    return methods[names[0]] if len(names) == 1 else _composed(tuple(methods.items()))
+
+
+@lru_cache(64)
+def _composed(methods: tuple[tuple[str, type[Method]], ...]) -> type[Method]:
+    return compose(dict(methods))
+
+
+def _point_to_its_owner(key: str, names: tuple[str, ...]) -> None:
+    """If the key belongs to just one method, and that could join these."""
+    owners = [name for name, method in METHODS.items() if not isinstance(method, str) and key in method.model_fields]
+    if len(owners) == 1:
+        try:
+            _named(joined := (*names, *owners))
+        except ValueError:
+            return
+        raise ValueError(f"unknown key {key!r}; it is {owners[0]}'s, so write name = {'+'.join(joined)!r}")
 
 
 def _folded(name: str) -> str:
     return name.strip().lower().replace("-", "_")
+
+
+def _built_in(name: str) -> type[Method]:
+    method: type[Method] = pkgutil.resolve_name(found) if isinstance(found := METHODS[name], str) else found
+    return method
 
 
 def _installed(name: str) -> type[Method]:

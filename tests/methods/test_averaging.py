@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 from fedge.blob import Blob
+from fedge.exchange.reply import Reply
 from fedge.methods import FedAvg
-from fedge.methods.exchange import Reply
 from support.in_process import Given, Line, Run
 from support.regression import FULL_BATCH, descend, make_sites, mean, w_of
 
@@ -98,5 +98,5 @@ def test_buffers_bypass_the_server_optimizer_and_defaults_stay_finite(tmp_path, 
 def test_a_restart_changes_no_bit(tmp_path, name):
     settings = {"rounds": 6, "method": {"name": name}, "train": {"batch_size": 2}}
     whole, cut = Run(tmp_path, Line, SITES, **settings).play(), Run(tmp_path, Line, SITES, **settings).play(3).play()
-    assert len(whole.checkpoints[-1].blobs) > 1
-    assert whole.checkpoints[-1] == cut.checkpoints[-1]
+    assert len(whole.blobs()) > 1
+    assert whole.contents() == cut.contents()

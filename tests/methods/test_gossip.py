@@ -97,7 +97,7 @@ def test_a_csv_with_no_names_needs_as_many_agents_as_rows(tmp_path):
     run = Run(tmp_path, Line, SITES, method={"name": "gossip", "topology": "p.csv"})
     with pytest.raises(FedgeError, match="3 rows for 5 agents"):
         run.play()
-    assert run.asks[-1].quorum == 3
+    assert run.asks[-1].who.quorum == 3
 
 
 @pytest.mark.parametrize(

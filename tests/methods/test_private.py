@@ -35,7 +35,7 @@ def test_fedbn_keeps_each_site_s_statistics_at_home(tmp_path):
     run = Run(tmp_path, Normed, sites, rounds=4, train=train, method={"name": "fedbn"}).play(2).play()
     assert run.weights().keys() == {"1.weight", "1.bias"}
     for agent, shift in (("a", -5), ("b", 5)):
-        kept = safetensors.numpy.load(run.kept[agent])
+        kept = run.kept(agent)
         assert kept["0.running_mean"] == pytest.approx([shift] * 2, abs=0.4)
         assert kept["0.num_batches_tracked"] == 4 * 5 * 3
     assert run.metric("accuracy")[-1] > 0.9
@@ -50,11 +50,12 @@ def test_heads_differ_in_shape_and_survive_restarts(tmp_path):
         Run(tmp_path, Headed, sites, **settings).play(1).play(),
     )
     assert whole.weights().keys() == {"0.weight", "0.bias"}
-    assert [safetensors.numpy.load(whole.kept[agent])["2.weight"].shape for agent in "ab"] == [(2, 8), (4, 8)]
-    assert whole.kept == cut.kept and whole.checkpoints[-1] == cut.checkpoints[-1]
-    blobs = {**whole.checkpoints[0].blobs, **whole.checkpoints[-1].blobs}
+    assert [whole.kept(agent)["2.weight"].shape for agent in "ab"] == [(2, 8), (4, 8)]
+    assert all(whole.kept_file(agent).read_bytes() == cut.kept_file(agent).read_bytes() for agent in "ab")
+    assert whole.contents() == cut.contents()
+    blobs = {**whole.blobs(0), **whole.blobs()}
     with pytest.raises(FedgeError, match=r"depends on private tensors \(2.weight, 2.bias\)"):
-        whole.call(None, Request("export", 3, {"metadata": {}}), blobs)
+        whole.call("", Request("export", 3, {"metadata": {}}), blobs)
 
 
 def test_a_head_starts_again_when_its_classes_change(tmp_path):
@@ -62,7 +63,7 @@ def test_a_head_starts_again_when_its_classes_change(tmp_path):
     train = {"optimizer": "adam", "keep_optimizer": True}
     run = Run(tmp_path, Headed, sites, model={"private": ["2"]}, train=train).play(1)
     sites["a"] = shifted(0, 3)
-    assert safetensors.numpy.load(run.play().kept["a"])["2.weight"].shape == (3, 8)
+    assert run.play().kept("a")["2.weight"].shape == (3, 8)
 
 
 @pytest.mark.parametrize(("fresh", "start"), [([], 7), (["0"], 1)])
@@ -72,12 +73,12 @@ def test_private_tensors_start_from_the_first_weights_on_a_late_device_too(tmp_p
     settings = {"model": {"weights": str(path), "fresh": fresh}, "method": {"name": "fedbn"}, "train": {"lr": 0}}
     run = Run(tmp_path, Normed, {"a": shifted(0), "b": shifted(0)}, {1: "a", 2: "a", 3: "ab"}.get, **settings)
     assert np.all(run.play(2).play().weights()["1.weight"] == 7)
-    assert [list(safetensors.numpy.load(run.kept[agent])["0.weight"]) for agent in "ab"] == [[start] * 2] * 2
+    assert [list(run.kept(agent)["0.weight"]) for agent in "ab"] == [[start] * 2] * 2
 
 
 def test_a_device_that_never_trained_its_head_does_not_evaluate(tmp_path):
     run = Run(tmp_path, Normed, {"a": shifted(0), "b": shifted(0)}, lambda _: "a", method={"name": "fedbn"}).play()
-    samples = [run.call(agent, Request("evaluate", 3), run.asks[-1].inputs)[0].samples for agent in "ab"]
+    samples = [run.call(agent, Request("evaluate", 3), run.asks[-1].work.inputs)[0].samples for agent in "ab"]
     assert samples == [40, 0]
 
 

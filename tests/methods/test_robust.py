@@ -12,9 +12,12 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from fedge.blob import Blob
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Ask
+from fedge.exchange.who import Sample
+from fedge.exchange.work import Work
 from fedge.method_names import choose_method
 from fedge.methods import Round
-from fedge.methods.exchange import Ask, Reply
 from fedge.tensors.layout import DTYPES, Layout, TensorSpec
 from fedge.tensors.model import Model
 from support.in_process import Given, Run
@@ -24,7 +27,9 @@ def combine(rows, path, dtype="F32", **table):
     """The weights, and the outcome, when each row is an agent's update."""
     layout = Layout([TensorSpec("w", dtype, (len(rows[0]),))])
     base, *payloads = (Blob.of(layout.header + np.asarray(r, DTYPES[dtype]).tobytes()) for r in (rows[0] * 0, *rows))
-    script = choose_method(table).run_round(Round(1, Model(layout, base), {}, Ask("train", 1), lambda: path, None))
+    script = choose_method(table).run_round(
+        Round(1, Model(layout, base), {}, Ask(Work("train", 1), Sample(1)), lambda: path, None)
+    )
     next(script)
     tracemalloc.clear_traces()
     with pytest.raises(StopIteration) as end:

@@ -36,7 +36,7 @@ def test_stopping(tmp_path, rules, evaluated, best, words):
     run = Run(tmp_path, Scripted, SITES, rounds=8, evaluate=rules).play(1).play()
     assert [record["round"] for record in run.records if "score" in record["metrics"]] == evaluated
     assert len(run.records) == evaluated[-1] and words in run.reason
-    assert run.checkpoints[-1].memo.get("best", {}).get("round") == best
+    assert run.commits[-1].checkpoint.memo.get("best", {}).get("round") == best
     assert len(run.play().records) == evaluated[-1], "a restart just after the last commit trains no more"
 
 
@@ -87,4 +87,4 @@ def test_what_cannot_work_is_refused(lines, words):
 
 def test_the_quorum_rises_to_what_the_method_needs(tmp_path):
     run = Run(tmp_path, Line, SITES, rounds=1, method={"name": "median"}).play()
-    assert [ask.quorum for ask in run.asks if ask.kind == "train"] == [3]
+    assert [ask.who.quorum for ask in run.asks if ask.work.kind == "train"] == [3]

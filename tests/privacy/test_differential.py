@@ -1,7 +1,6 @@
 """Noise, clipping and sampling as they are measured, and epsilon against Opacus."""
 
 import json
-from functools import partial
 
 import numpy as np
 import pytest
@@ -9,14 +8,15 @@ from scipy import stats
 
 from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
-from fedge.methods.base import check_update
-from fedge.methods.exchange import Ask, Reply
+from fedge.exchange.reply import Reply
 from fedge.settings.privacy import Demands, Privacy
 from fedge.tensors.model import Model
+from fedge.worker_messages import Request
 from fedge_coordinator.rounds.privacy import budget, central_dp
 from fedge_coordinator.rounds.privacy.budget import Spend
 from fedge_coordinator.rounds.privacy.protection import Protection
-from support.cohort import Cohort, job_with, packed, training, unpacked, update
+from support.cohort import Cohort, packed, training, unpacked, update
+from support.driver import job_with
 
 SIZE = 200_000
 START = {"w": np.full(SIZE, 0.5, "f4"), "buffer.mask": np.array([-np.inf, 1], "f4")}
@@ -31,8 +31,7 @@ def protected(folder, changes, privacy, start=START, **tables):
     cohort = Cohort(folder, results, job=job_with(privacy=privacy, **tables))
     protection = Protection(cohort.job, cohort.new_file)
     protection.adopt(protection.settle(results, Model.of(packed(start))))
-    ask = training(start, check=partial(check_update, Model.of(packed(start))))
-    return cohort, protection, lambda: cohort.play(protection.exchange(ask))[0]
+    return cohort, protection, lambda: cohort.carry_out(lambda: protection.exchange(training(start)))[0]
 
 
 def change_in(reply, start=START):
@@ -81,6 +80,7 @@ def test_samples_are_poisson_and_the_denominator_is_fixed(tmp_path, no_noise):
     cohort, _, play = protected(tmp_path, [0.5] * 10, {"noise": 1}, start, agents={"per_round": 2})
     sizes = []
     for _ in range(1500):
+        cohort.exchanges.clear()
         cohort.seen.clear()
         sizes.append(len((mean := play()).agents))
         assert len(cohort.seen) == 1
@@ -124,10 +124,10 @@ def test_statistics_of_the_data_do_not_escape(tmp_path):
     with pytest.raises(FedgeError, match=r"buffer\.mask is a statistic"):
         play()
     with pytest.raises(FedgeError, match="does not evaluate"):
-        cohort.play(protection.exchange(Ask("evaluate", 1)))
+        cohort.guards["a00"].release(Request("evaluate", 1), None, cohort.results["a00"], tmp_path / "x")
     cohort.results["a00"] = Reply("", 9, {}, 0, Blob.of(json.dumps({"facts": {"rows": 9}, "input": None}).encode()))
     with pytest.raises(FedgeError, match="public_facts"):
-        cohort.play(protection.exchange(Ask("describe", 0, only=frozenset({"a00"}))))
+        cohort.guards["a00"].release(Request("describe"), None, cohort.results["a00"], tmp_path / "x")
 
 
 SECURE, NOISY = {"privacy": {"secure_aggregation": True}}, {"privacy": {"epsilon": 3}}
@@ -140,8 +140,10 @@ TREES = {"task": "table", "params": {"label": "y"}, "method": {"name": "trees"}}
         *(
             (mode | {"method": {"name": name}}, f"{name} needs each agent's own update")
             for mode in (SECURE, NOISY)
-            for name in ("median", "trimmed_mean", "multi_krum", "gossip", "scaffold", "fedbuff", "fedreid")
+            for name in ("median", "trimmed_mean", "multi_krum", "gossip", "fedbuff", "fedreid")
         ),
+        (NOISY | {"method": {"name": "scaffold"}}, "pull scaffold's controls apart"),
+        (SECURE | {"method": {"name": "fedprox+median"}}, "needs each agent's own update"),
         (SECURE | {"method": {"max_share": 0.5}}, "max_share"),
         (SECURE | {"agents": {"per_round": 2}}, "needs 3 agents"),
         (SECURE | {"transfer": {"compression": "fedpaq"}}, "only downloads"),

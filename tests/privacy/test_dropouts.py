@@ -69,9 +69,14 @@ def test_below_the_threshold_no_share_is_asked_for_and_the_keys_are_new(tmp_path
     cohort = cohort_of(tmp_path, 9, lambda agent, number: agent < "a03" and number == 6)
     (mean,) = cohort.summed(training(START))
     assert cohort.steps() == ["train", *STEPS, *STEPS[:3], "train", *STEPS, *STEPS]
-    assert len(mean.agents) == 9
-    offers = [r.payload.read() for ask, replies in cohort.seen if ask.options.get("step") == "keys" for r in replies]
-    assert len({key for each in map(Keys.FromString, offers) for key in (each.sealing, each.masking)}) == 2 * 4 * 9
+    # The second try goes without those who spoilt the first.
+    assert mean.agents == tuple(f"a{n:02}" for n in range(3, 9))
+    offers = [
+        r.payload.read() for ask, replies in cohort.seen if ask.work.options.get("step") == "keys" for r in replies
+    ]
+    assert len({key for each in map(Keys.FromString, offers) for key in (each.sealing, each.masking)}) == 2 * 2 * (
+        9 + 6
+    )
 
 
 def test_a_wrong_share_is_noticed(tmp_path, monkeypatch):
@@ -92,14 +97,14 @@ def test_asked_again_an_agent_repeats_itself_and_never_gives_the_other_share(tmp
     cohort = cohort_of(tmp_path, 6, lambda *_: False)
     cohort.summed(training(START))
     (ask, replies), guard = cohort.seen[-1], cohort.guards["a00"]
-    assert guard.answer(ask.options, ask.inputs_of("a00")["letter"], tmp_path / "x") == replies[0].payload
+    assert guard.answer(ask.work.options, ask.work.inputs_of("a00")["letter"], tmp_path / "x") == replies[0].payload
     lie = Blob.of(Survivors(count=5, neighbours=["a01", "a02", "a03", "a04"]).SerializeToString())
     with pytest.raises(FedgeError, match="twice"):
-        guard.answer(ask.options, lie, tmp_path / "x")
+        guard.answer(ask.work.options, lie, tmp_path / "x")
     restarted = Guard(cohort.job.privacy, "a00", lambda: identity("a00"))
-    restarted.release(Request("train", 1), training(START).inputs["model"], cohort.results["a00"], tmp_path / "x")
+    restarted.release(Request("train", 1), training(START).work.inputs["model"], cohort.results["a00"], tmp_path / "x")
     with pytest.raises(FedgeError, match="lost its keys"):
-        restarted.answer(ask.options, lie, tmp_path / "x")
+        restarted.answer(ask.work.options, lie, tmp_path / "x")
 
 
 def parties(names, min_cohort=3):

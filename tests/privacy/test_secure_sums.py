@@ -13,11 +13,14 @@ from hypothesis import strategies as st
 from fedge import facts, scores
 from fedge.blob import Blob
 from fedge.errors import FedgeError
-from fedge.methods.exchange import Ask, Reply
-from fedge.privacy import MASKING, sparse
+from fedge.exchange.named_sums import Descriptions, Scores
+from fedge.exchange.reply import Reply
+from fedge.exchange.want import WholeNumbers
+from fedge.exchange.work import MASKING
+from fedge.privacy import sparse
 from fedge.tensors import whole_numbers
 from fedge_coordinator.rounds.pooling import pool_evaluations
-from support.cohort import Cohort, job_with, training, unpacked, update
+from support.cohort import Cohort, asking, training, unpacked, update
 
 
 def assert_within_the_stated_error(mean, start, updates):
@@ -97,9 +100,8 @@ def test_every_dtype_keeps_its_shape_and_its_exact_values(tmp_path):
 
 
 def test_equal_weighting_ignores_sample_counts(tmp_path):
-    job = job_with(privacy={"secure_aggregation": True}, method={"weighting": "equal"})
     results = {f"a{n}": update({"w": np.full(1, n, "f4")}, 10**n) for n in (1, 2, 6)}
-    (mean,) = Cohort(tmp_path, results, job=job).summed(training({"w": np.zeros(1, "f4")}))
+    (mean,) = Cohort(tmp_path, results).summed(training({"w": np.zeros(1, "f4")}, by_samples=False))
     assert unpacked(mean.payload)["w"] == 3
 
 
@@ -110,7 +112,7 @@ def test_the_coordinator_sees_nothing_but_noise(tmp_path):
     for ask, replies in cohort.seen:
         assert all(each.samples <= 1 and not each.metrics for each in replies)
         assert all(b"secret" not in each.payload.read() for each in replies)
-        assert ask.kind == MASKING or not any(each.payload.size for each in replies)
+        assert ask.work.kind == MASKING or not any(each.payload.size for each in replies)
     one, other, third = (np.frombuffer(each.payload.read(), np.uint32) for each in cohort.seen[-2][1])
     # Even all three together, until the shares take their own masks off.
     for seen in (one, one + other, one - other, one + other + third):
@@ -121,12 +123,13 @@ def test_the_coordinator_sees_nothing_but_noise(tmp_path):
 def test_an_agent_checks_its_own_update(tmp_path):
     start = {"w": np.zeros(2, "f4"), "v": np.zeros(2, "f4")}
     results = {f"a{n}": update(start | {"w": np.full(2, n, "f4")}, n) for n in (1, 2, 3)}
-    with pytest.raises(FedgeError, match=r"bad.*v holds NaN"):
-        Cohort(tmp_path, results | {"bad": update(start | {"v": np.full(2, np.nan, "f4")})}).summed(training(start))
+    cohort = Cohort(tmp_path, results | {"bad": update(start | {"v": np.full(2, np.nan, "f4")})})
+    assert cohort.summed(training(start))[0].agents == tuple(results)
+    assert cohort.seen[0][1].faults == {"bad": "v holds NaN"}
     exploded = results | {"bad": update(start | {"v": np.full(2, 1e12, "f4")})}
     # Against earlier rounds, and in the first round against the others.
-    for largest_norm in (1000, None):
-        (mean,) = Cohort(tmp_path, exploded).summed(training(start, largest_norm=largest_norm))
+    for recent in ([1], []):
+        (mean,) = Cohort(tmp_path, exploded).summed(training(start, recent))
         assert mean.agents == tuple(results)
         assert_within_the_stated_error(mean, start, results.values())
 
@@ -134,11 +137,11 @@ def test_an_agent_checks_its_own_update(tmp_path):
 def test_whole_numbers_sum_exactly_or_not_at_all(tmp_path):
     vectors = np.random.default_rng(0).integers(-(2**60), 2**60, (4, 999))
     results = {f"a{n}": Reply("", 5, {}, 0, Blob.of(whole_numbers.pack(each))) for n, each in enumerate(vectors)}
-    (total,) = Cohort(tmp_path, results).summed(Ask("train", 1, integers=999))
+    (total,) = Cohort(tmp_path, results).summed(asking("train", WholeNumbers.of(999)))
     np.testing.assert_array_equal(whole_numbers.unpack(total.payload.read(), 999), vectors.sum(axis=0))
     results = {f"a{n}": Reply("", 5, {}, 0, Blob.of(whole_numbers.pack(each * 4))) for n, each in enumerate(vectors)}
     with pytest.raises(FedgeError, match="too large"):
-        Cohort(tmp_path, results).summed(Ask("train", 1, integers=999))
+        Cohort(tmp_path, results).summed(asking("train", WholeNumbers.of(999)))
 
 
 def evaluation(statistics, samples, **own):
@@ -164,7 +167,7 @@ def test_evaluation_is_that_of_the_pooled_data(tmp_path, kind):
         results[f"a{site}"] = evaluation(statistics, rows, loss=site + 0.5, odd=math.inf if site else 1, **own)
     plain = pool_evaluations(list(results.values()))
     nothing = {"none": Reply("", 0, {}, 0, Blob.of(b""))}
-    summed, without = Cohort(tmp_path, results | nothing).summed(Ask("evaluate", 1, quorum=1))
+    summed, without = Cohort(tmp_path, results | nothing).summed(asking("evaluate", Scores()))
     assert (without.agent, without.samples, summed.agents) == ("none", 0, tuple(results))
     found = pool_evaluations([summed])
     assert found.keys() == plain.keys()
@@ -176,7 +179,7 @@ def test_evaluation_is_that_of_the_pooled_data(tmp_path, kind):
 def test_the_scores_of_too_few_agents_are_withheld(tmp_path):
     results = {agent: Reply("", int(agent != "c"), {"loss": 1}, 0, Blob.of(b"")) for agent in "abc"}
     cohort = Cohort(tmp_path, results)
-    replies = cohort.summed(Ask("evaluate", 1, quorum=1))
+    replies = cohort.summed(asking("evaluate", Scores()))
     assert (replies.withheld, [each.agent for each in replies], cohort.steps()) == (2, ["c"], ["evaluate"])
 
 
@@ -186,7 +189,7 @@ def described(cohort_folder, descriptions):
         for agent, own in descriptions.items()
     }
     cohort = Cohort(cohort_folder, results)
-    return json.loads(cohort.summed(Ask("describe", 0))[0].payload.read()), cohort
+    return json.loads(cohort.summed(asking("describe", Descriptions()))[0].payload.read()), cohort
 
 
 def test_facts_pool_as_they_do_in_the_clear_and_no_name_is_tied_to_a_site(tmp_path):

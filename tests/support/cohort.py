@@ -1,26 +1,28 @@
-"""Real guards with real certificates, driven in this process, so that any of them can drop out at any step."""
+"""Real guards with real certificates, on the driver, so that any of them can drop out at any step."""
 
-import itertools
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
-import tomli_w
 
 from fedge.blob import Blob
-from fedge.errors import FedgeError
-from fedge.job import parse_job
+from fedge.exchange.norm_limit import NormLimit
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Ask
+from fedge.exchange.want import WeightedMean
+from fedge.exchange.who import Sample
+from fedge.exchange.work import MASKING, TRAIN, Work
 from fedge.link import keys
 from fedge.link.identity import Identity
-from fedge.methods.exchange import Ask, Replies, Reply
-from fedge.privacy import MASKING
 from fedge.privacy.guard import Guard
 from fedge.tensors.layout import DTYPES, Layout, TensorSpec
-from fedge.worker_messages import Request
+from fedge.tensors.model import Model
+from fedge.worker_messages import Report
 from fedge_coordinator.rounds.privacy.secure_aggregation import SecureAggregation
 from fedge_coordinator.trust.authority import Authority
+from support.driver import Driver, job_with
 
 AUTHORITY = Authority.create()
-_numbers = itertools.count()
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -29,10 +31,6 @@ def identity(name, role="agent", authority=AUTHORITY):
     key = keys.new_key()
     certificate = authority.certify_member(name, role, "00", 0, keys.load_key(key).public_key(), 3600)
     return Identity([], authority.roots, certificate, key, keys.subject_of(certificate))
-
-
-def job_with(**tables):
-    return parse_job(tomli_w.dumps({"name": "j", "task": "t:T", "dataset": "d", "rounds": 3} | tables).encode())
 
 
 def packed(arrays):
@@ -50,60 +48,48 @@ def unpacked(blob):
     }
 
 
-def training(start, **fields):
-    return Ask("train", 1, {"model": packed(start)}, **fields)
+def training(start, recent=(), by_samples=True):
+    model = Model.of(packed(start))
+    want = WeightedMean.of(model, by_samples, NormLimit(1000, recent))
+    return Ask(Work(TRAIN, 1, {"model": model.blob}), Sample(1), want)
+
+
+def asking(kind, want):
+    return Ask(Work(kind, 1), Sample(1), want)
 
 
 def update(arrays, samples=1, **metrics):
     return Reply("", samples, metrics, 0.5, packed(arrays))
 
 
-class Cohort:
+class _Returning:
+    def __init__(self, results, agent):
+        self._results, self._agent = results, agent
+
+    def run(self, request, inputs, outputs):
+        result = self._results[self._agent]
+        outputs["result"].write(result.payload.read())
+        return Report(result.samples, dict(result.metrics))
+
+
+class Cohort(Driver):
     """`results` is what each agent's worker returns. `silent(agent, number)` says who misses the nth masking step."""
 
     def __init__(self, folder, results, silent=lambda agent, number: False, job=None):
-        self.job = job or job_with(privacy={"secure_aggregation": True})
-        self.results, self._silent, self._folder = results, silent, folder
-        self.guards = {agent: Guard(self.job.privacy, agent, lambda agent=agent: identity(agent)) for agent in results}
-        # Each Ask with its replies: all that the coordinator ever sees.
-        self.seen = []
+        job = job or job_with(privacy={"secure_aggregation": True})
 
-    def new_file(self):
-        return self._folder / f"file-{next(_numbers)}"
+        def outage(agent, work):
+            is_silent = work.kind == MASKING and silent(agent, sum(ask.work.kind == MASKING for ask in self.asks))
+            return is_silent * (job.agents.patience + 0.001)
+
+        super().__init__(folder, job, dict.fromkeys(results), outage=outage)
+        self.results, self.runners = results, {agent: _Returning(results, agent) for agent in results}
+        self.guards = {agent: Guard(job.privacy, agent, partial(identity, agent)) for agent in results}
+        self.fleet.guard_of = self.guards.get
 
     def steps(self):
-        return [ask.options.get("step", ask.kind) for ask, _ in self.seen]
+        return [ask.work.options.get("step", ask.work.kind) for ask in self.asks]
 
     def summed(self, ask):
-        return self.play(SecureAggregation(self.job, self.new_file).exchange(ask))
-
-    def play(self, script):
-        replies = None
-        while len(self.seen) < 200:
-            try:
-                ask = script.send(replies)
-            except StopIteration as end:
-                return end.value
-            replies, faults = Replies(), {}
-            for agent in ask.draw(sorted(self.results)) if ask.draw else sorted(ask.only or self.results):
-                try:
-                    replies += self._replies(agent, ask)
-                except FedgeError as error:
-                    faults[agent] = str(error)
-            if faults and not ask.is_once:
-                raise FedgeError(str(faults))
-            replies.faults = faults
-            self.seen.append((ask, replies))
-        raise AssertionError("it never ends")
-
-    def _replies(self, agent, ask):
-        guard = self.guards[agent]
-        if ask.kind != MASKING:
-            request = Request(ask.kind, ask.round, dict(ask.options))
-            reply = guard.release(request, ask.inputs.get("model"), self.results[agent], self.new_file())
-            return [ask.check(Reply(agent, reply.samples, reply.metrics, reply.seconds, reply.payload))]
-        if self._silent(agent, sum(each.kind == MASKING for each, _ in self.seen)):
-            return []
-        answer = guard.answer(ask.options, ask.inputs_of(agent).get("letter"), self.new_file())
-        assert answer.size <= ask.max_reply_bytes
-        return [ask.check(Reply(agent, 0, {}, 0, answer))]
+        ask = ask if ask.want.is_optional else replace(ask, who=Sample(self.job.quorum()))
+        return self.carry_out(partial(SecureAggregation(self.job.privacy.min_cohort, self.new_file).exchange, ask))

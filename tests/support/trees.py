@@ -1,22 +1,14 @@
-"""Trees jobs in this process, with the real plan and runner, and the real XGBoost to compare them with."""
-
-import io
-import itertools
+"""Trees jobs on the driver, and the real XGBoost to compare them with."""
 
 import numpy as np
 import onnxruntime
 import tomli_w
 import xgboost
 
-from fedge.blob import Blob
 from fedge.job import parse_job
-from fedge.methods.exchange import Ask, Compute, Computed, Replies, Reply
 from fedge.trees.forest import Forest
-from fedge.trees.runner import TreeRunner
-from fedge.worker_messages import Request, Setup
-from fedge_coordinator.rounds.plan import plan_job
-
-_numbers = itertools.count()
+from fedge.worker_messages import Request
+from support.driver import Driver, new_folder
 
 
 def make_rows(objective, count=900, seed=0):
@@ -63,51 +55,21 @@ def in_onnx(model, inputs):
     return onnxruntime.InferenceSession(model).run(None, {"input": inputs})[0]
 
 
-class Run:
-    """The rows are divided at `cuts`. `before(run, ask)` may restart runners, change files, or name agents to lose."""
+class Run(Driver):
+    """Plays at once. The rows are divided at `cuts`."""
 
-    def __init__(self, folder, inputs, labels, cuts=(200,), weights=None, before=lambda run, ask: None, **job):
-        self.folder = write_job(folder / f"run-{next(_numbers)}", **job)
+    def __init__(self, folder, inputs, labels, cuts=(200,), weights=None, driving=None, **job):
+        job["agents"] = {"min": 1} | job.get("agents", {})
+        own = write_job(new_folder(folder), **job)
         parts = zip(np.split(inputs, cuts), np.split(labels, cuts), strict=True)
-        self.files = {f"s{n}": write_rows(self.folder / f"s{n}.csv", *part) for n, part in enumerate(parts)}
-        self.runners, self.asks, self.commits = {}, [], []
-        self.job = parse_job((self.folder / "job.toml").read_bytes())
-        plan, answer = plan_job(self.job, None, None, lambda: self.folder / f"file-{next(_numbers)}"), None
-        try:
-            while True:
-                if isinstance(step := plan.send(answer), Ask):
-                    answer = self._ask(step, before(self, step))
-                elif isinstance(step, Compute):
-                    given = {**step.inputs, **({"weights": weights} if weights else {})}
-                    answer = Computed(self._call("", Request(step.kind), given)[1], {})
-                else:
-                    self.commits.append(step)
-                    answer = step.checkpoint.blobs
-        except StopIteration:
-            self.model = self.commits[-1].checkpoint.blobs["model"]
-            self.forest = Forest.read(self.model.read())
+        paths = {f"s{n}": write_rows(own / f"s{n}.csv", *part) for n, part in enumerate(parts)}
+        super().__init__(own, parse_job((own / "job.toml").read_bytes()), paths, weights=weights, **driving or {})
+        self.model = self.play().blobs()["model"]
+        self.forest = Forest.read(self.model.read())
 
     def export(self, file_format):
-        blobs = {"model": self.model, "schema": self.commits[0].checkpoint.blobs["schema"]}
-        return self._call("", Request("export", 1, {"metadata": {}, "format": file_format}), blobs)[1].read()
+        blobs = {"model": self.model, "schema": self.blobs(0)["schema"]}
+        return self.call("", Request("export", 1, {"metadata": {}, "format": file_format}), blobs)[1].read()
 
     def booster(self):
         return xgboost.Booster(model_file=bytearray(self.export("xgboost")))
-
-    def _ask(self, ask, lost):
-        self.asks.append(ask)
-        replies = Replies()
-        if lost:
-            replies.present = frozenset(self.files) - lost
-        for agent in () if lost else sorted(ask.only or self.files):
-            report, payload = self._call(agent, Request(ask.kind, ask.round, dict(ask.options)), ask.inputs)
-            assert payload.size <= ask.max_reply_bytes
-            replies.append(ask.check(Reply(agent, report.samples, report.metrics, 0.1, payload)))
-        return replies
-
-    def _call(self, agent, request, blobs):
-        if agent not in self.runners:
-            setup = Setup(str(self.folder), str(self.folder), agent, str(self.files[agent]) if agent else None)
-            self.runners[agent] = TreeRunner(setup, lambda *_: None)
-        inputs, result = {name: io.BytesIO(blob.read()) for name, blob in blobs.items()}, io.BytesIO()
-        return self.runners[agent].run(request, inputs, {"result": result}), Blob.of(result.getvalue())

@@ -1,15 +1,11 @@
 """The built-in image tasks, run in this process on real folders."""
 
 import tarfile
-import tomllib
 from pathlib import Path
 
 import onnxruntime
 import pytest
-import tomli_w
 
-import fedge
-from fedge.job import parse_job
 from fedge.worker_messages import Request
 from support.in_process import Run
 
@@ -20,14 +16,11 @@ class BuiltInRun(Run):
     """Each agent is named by its dataset's path."""
 
     def __init__(self, folder, task, paths, **settings):
-        super().__init__(folder, fedge.Task, dict.fromkeys(map(str, paths)), **settings)
-        file = self.folder / "job.toml"
-        file.write_text(tomli_w.dumps(tomllib.loads(file.read_text()) | {"task": task}))
-        self.job = parse_job(file.read_bytes())
+        super().__init__(folder, task, dict.fromkeys(map(str, paths)), **settings)
 
     def exported(self):
-        blobs = {**self.checkpoints[0].blobs, **self.checkpoints[-1].blobs}
-        return onnxruntime.InferenceSession(self.call(None, Request("export", 1, {"metadata": {}}), blobs)[1].read())
+        blobs = {**self.blobs(0), **self.blobs()}
+        return onnxruntime.InferenceSession(self.call("", Request("export", 1, {"metadata": {}}), blobs)[1].read())
 
     def site(self, path, number=-1):
         return self.records[number]["sites"][str(path)]

@@ -69,7 +69,7 @@ def test_each_classifier_has_its_site_s_size_stays_there_and_survives_restarts(s
     sent = b"".join(update.payload.read() for update in updates)
     assert b"bottleneck" in sent and b"classifier" not in sent
     assert not any(row.tobytes() in sent for head in heads for row in head)
-    assert whole.kept == cut.kept and whole.checkpoints[-1] == cut.checkpoints[-1]
+    assert whole.kept == cut.kept and whole.contents() == cut.contents()
 
 
 def test_the_optimiser_is_fedreid_s_and_decays_after_forty_epochs(sites):
@@ -136,9 +136,7 @@ def test_distillation_moves_the_average_towards_the_sites_mean_embedding(sites, 
     plain = reid(sites, rounds=1, train={"epochs": 5}, method={"name": "fedreid"}).play()
     taught = reid(sites, rounds=1, train={"epochs": 5}, method=method, tamper=kept_updates(updates)).play()
     target = sum(embeddings(update.payload) for update in updates) / 2
-    before, after = (
-        (embeddings(run.checkpoints[-1].blobs["model"]) - target).square().sum(1).mean() for run in (plain, taught)
-    )
+    before, after = ((embeddings(run.blobs()["model"]) - target).square().sum(1).mean() for run in (plain, taught))
     assert after < taught.metric("distill_loss")[0] < before
 
 

@@ -112,9 +112,9 @@ def test_a_wide_table_with_awkward_names(tmp_path):
     inputs = np.random.default_rng(0).integers(0, 5, (300, 140)).astype(np.float32)
 
     def rename(run, ask):
-        for path in run.files.values():
+        for path in run.paths.values():
             path.write_text(path.read_text().replace("x0,x1,x2,", 'größe [cm],a<b,"a""\\b",'))
 
-    run = Run(tmp_path, inputs, inputs[:, 139] > 2, rounds=1, before=rename, params={"categorical": []})
+    run = Run(tmp_path, inputs, inputs[:, 139] > 2, rounds=1, driving={"before": rename}, params={"categorical": []})
     assert run.booster().feature_names[:3] == ["größe _cm_", "a_b", 'a"\\b']
     assert run.commits[-1].details["importance"] == {"x139": 1}

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from fedge.blob import Blob
 from fedge.errors import BadInput, FedgeError
+from fedge.exchange.reply import Reply
+from fedge.exchange.want import WholeNumbers
 from fedge.job import parse_job
-from fedge.methods.exchange import Ask, Replies, Reply
 from fedge.tensors import whole_numbers
 from fedge.trees import binned
 from fedge.trees.bins import Bins
-from fedge.trees.cohort import Cohort
 from support.damage import damaged
 from support.trees import Run, make_rows, write_job, write_rows
 
@@ -23,9 +23,9 @@ def continuous_rows(objective):
     return inputs, labels
 
 
-def is_level(ask, number, depth):
+def is_level(work, number, depth):
     """Of a tree that is full so far."""
-    return ask.round == number and "level" in ask.inputs and ask.inputs["level"].size == 32 * (2 ** (depth + 1) - 1)
+    return work.round == number and "level" in work.inputs and work.inputs["level"].size == 32 * (2 ** (depth + 1) - 1)
 
 
 @pytest.mark.parametrize("objective", ["binary:logistic", "multi:softprob", "reg:squarederror"])
@@ -55,7 +55,7 @@ def test_few_values_get_a_bin_each_and_many_share_them(tmp_path_factory, values,
     inputs = np.float32([1, *values])[:, None].clip(-3e38, 3e38)
     job = {"rounds": 1, "params": {"categorical": []}, "method": {"max_bin": max_bin, "max_depth": 1}}
     run = Run(tmp_path_factory.mktemp("bins"), inputs, np.arange(len(inputs)) % 2, cuts=(3,), **job)
-    (edges,) = Bins.read(run.commits[-1].checkpoint.blobs["state.bins"].read(), 1).edges
+    (edges,) = Bins.read(run.blobs()["state.bins"].read(), 1).edges
     distinct = np.unique(inputs[~np.isnan(inputs)])
     if len(distinct) < max_bin:
         assert edges.tolist() == distinct[1:].tolist()
@@ -67,7 +67,7 @@ def test_bins_are_even_and_a_cell_takes_one_byte(tmp_path):
     inputs = np.random.default_rng(0).lognormal(0, 4, (8000, 2)).astype(np.float32)
     inputs[::10, 1] = np.nan
     run = Run(tmp_path, inputs, inputs[:, 0] > 1, rounds=1, params={"categorical": []})
-    codes = Bins.read(run.commits[-1].checkpoint.blobs["state.bins"].read(), 2).encode(inputs)
+    codes = Bins.read(run.blobs()["state.bins"].read(), 2).encode(inputs)
     counts = np.bincount(codes[:, 0])
     assert codes.itemsize == 1 and len(counts) == 256 and counts.min() >= 22 and counts.max() <= 40
     assert np.array_equal(codes[:, 1] == 255, np.isnan(inputs[:, 1]))
@@ -76,7 +76,7 @@ def test_bins_are_even_and_a_cell_takes_one_byte(tmp_path):
 def test_a_worker_may_be_restarted_before_any_exchange(tmp_path):
     inputs, labels = continuous_rows("multi:softprob")
     job = {"rounds": 5, "method": {"max_depth": 3}, "params": {"holdout": 0.2}}
-    restarted = Run(tmp_path, inputs, labels, before=lambda run, ask: run.runners.pop("s0", None) and None, **job)
+    restarted = Run(tmp_path, inputs, labels, driving={"before": lambda run, ask: run.runners.pop("s0", None)}, **job)
     steady = Run(tmp_path, inputs, labels, **job)
     assert restarted.model.digest == steady.model.digest
     assert restarted.commits[-1].metrics == steady.commits[-1].metrics
@@ -84,18 +84,18 @@ def test_a_worker_may_be_restarted_before_any_exchange(tmp_path):
 
 def test_a_worker_may_be_asked_again_about_any_earlier_level(tmp_path):
     run = Run(tmp_path, *continuous_rows("binary:logistic"), rounds=3, method={"max_depth": 3})
-    asks = [ask for ask in run.asks if ask.kind == "train"]
-    forwards = [run._ask(ask, None)[0].payload.digest for ask in asks]
-    assert [run._ask(ask, None)[0].payload.digest for ask in reversed(asks)] == forwards[::-1]
+    asks = [ask for ask in run.asks if ask.work.kind == "train"]
+    forwards = [run.exchange(ask)[0].payload.read() for ask in asks]
+    assert [run.exchange(ask)[0].payload.read() for ask in reversed(asks)] == forwards[::-1]
 
 
 def test_a_site_that_is_lost_in_mid_tree_leaves_no_trace_in_it(tmp_path):
     inputs, labels = make_rows("reg:squarederror")
 
-    def lose(run, ask):
-        return {"s2"} if is_level(ask, 2, 2) and "s2" in ask.only else None
+    def lose(agent, work):
+        return 10.1 * (agent == "s2" and is_level(work, 2, 2))
 
-    run = Run(tmp_path, inputs, labels, cuts=(200, 600), rounds=3, before=lose)
+    run = Run(tmp_path, inputs, labels, cuts=(200, 600), rounds=3, driving={"outage": lose})
     assert [len(commit.updates) for commit in run.commits[1:]] == [3, 2, 3]
     assert [tree["cover"][tree["left"] == 0].sum() for tree in run.forest.trees()] == [900, 600, 900]
 
@@ -104,17 +104,17 @@ def test_a_tree_starts_again_if_a_sites_rows_change_under_it(tmp_path):
     inputs, labels = make_rows("reg:squarederror")
 
     def change(run, ask):
-        if is_level(ask, 2, 2) and not ask.options["try"]:
-            write_rows(run.files["s0"], inputs[:100], labels[:100])
+        if is_level(ask.work, 2, 2) and not ask.work.options["try"]:
+            write_rows(run.paths["s0"], inputs[:100], labels[:100])
             del run.runners["s0"]
 
-    run = Run(tmp_path, inputs, labels, rounds=2, before=change)
+    run = Run(tmp_path, inputs, labels, rounds=2, driving={"before": change})
     assert [tree["cover"][tree["left"] == 0].sum() for tree in run.forest.trees()] == [900, 800]
 
 
 def test_each_tree_is_sent_only_a_few_times(tmp_path):
     run = Run(tmp_path, *make_rows("binary:logistic", 200), cuts=(), rounds=70, method={"max_depth": 1})
-    chunks = {blob.digest: blob.size for ask in run.asks for name, blob in ask.inputs.items() if "trees" in name}
+    chunks = {blob.digest: blob.size for ask in run.asks for name, blob in ask.work.inputs.items() if "trees" in name}
     assert sum(chunks.values()) < 8 * run.forest.nodes.nbytes
 
 
@@ -131,7 +131,7 @@ def test_a_warm_start_follows_columns_and_categories_by_name(tmp_path):
     changed = np.where((inputs == 0) & (np.arange(5) == 4), 9, inputs)
     features = ["x4", "x3", "x2", "x1", "x0"]
     second = Run(tmp_path, changed, labels, rounds=1, weights=first.model, params={"features": features})
-    carried = type(first.forest).read(second.commits[0].checkpoint.blobs["model"].read())
+    carried = type(first.forest).read(second.blobs(0)["model"].read())
     expected = first.forest.margins(np.where(changed == 9, np.nan, changed))
     np.testing.assert_array_equal(carried.margins((changed - np.float32([0, 0, 0, 0, 1]))[:, ::-1]), expected)
     for words, job in {
@@ -184,12 +184,12 @@ def test_what_does_not_suit_the_data_fails_before_any_tree(tmp_path, method, wor
 
 def test_a_histogram_that_no_rows_could_give_is_rejected(tmp_path):
     run = Run(tmp_path, *make_rows("binary:logistic"), rounds=1, transfer={"compression": "auto"})
-    ask = next(ask for ask in run.asks if is_level(ask, 1, 0))
-    size = 2 * Bins.read(ask.inputs["bins"].read(), 5).slots
-    values = whole_numbers.unpack(run._ask(ask, None)[0].payload.read(), size)
+    ask = next(ask for ask in run.asks if is_level(ask.work, 1, 0))
+    size = 2 * Bins.read(ask.work.inputs["bins"].read(), 5).slots
+    values = whole_numbers.unpack(run.exchange(ask)[0].payload.read(), size)
     for wrong in (values[1:], -values, values + (np.arange(size) == 3)):
         with pytest.raises(FedgeError, match="its sums cannot"):
-            ask.check(Reply("s0", 1, {}, 0, Blob.of(whole_numbers.pack(wrong))))
+            ask.want.check(Reply("s0", 1, {}, 0, Blob.of(whole_numbers.pack(wrong))))
 
 
 @pytest.mark.parametrize("checked", ["ab", "abc", "aab", "b"])
@@ -197,14 +197,12 @@ def test_only_the_replies_that_count_are_in_the_sum(checked):
     replies = {
         name: Reply(name, 1, {}, 0, Blob.of(whole_numbers.pack(np.array([10**at])))) for at, name in enumerate("abc")
     }
-    script = Cohort(Ask("train", 1)).total({}, {}, 1, lambda _: True)
-    ask = next(script)
+    want = WholeNumbers.of(1)
     for name in checked:
-        ask.check(replies[name])
-    with pytest.raises(StopIteration) as end:
-        script.send(Replies([replies["a"], replies["b"]]))
-    ask.check(replies["c"])
-    assert end.value.value.tolist() == [11]
+        want.check(replies[name])
+    total = want.add([replies["a"], replies["b"]])
+    want.check(replies["c"])
+    assert total.tolist() == [11]
 
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-(2**24), 2**24), min_size=1))

@@ -1,8 +1,8 @@
 import pytest
 
 from fedge.blob import Blob
-from fedge.methods.exchange import Reply
-from fedge_coordinator.rounds.explosions import HISTORY, find_explosions, remember
+from fedge.exchange.norm_limit import HISTORY, NormLimit
+from fedge.exchange.reply import Reply
 
 
 def replies(norms, samples=None):
@@ -16,19 +16,39 @@ def replies(norms, samples=None):
         pytest.param([1, 1001], None, [], {"1"}, id="two agents"),
         pytest.param([1, 999], None, [], set(), id="large is not exploded"),
         pytest.param([0, 0, 5], None, [], set(), id="agents that did not move are no yardstick"),
-        pytest.param([1, 20_000], [10, 100_000], [], set(), id="an honest site with far more data"),
-        pytest.param([1, 1e9], [10, 100_000], [], {"1"}, id="even that site can explode"),
+        pytest.param([1, 1001], [10, 10**12], [], {"1"}, id="a claim of more data buys nothing"),
         pytest.param([1e7, 1e8], None, [1, 1, 2, 2], {"0", "1"}, id="the whole cohort at once"),
         pytest.param([1e7], None, [1], {"0"}, id="a cohort of one"),
         pytest.param([1e-9, 1], None, [1e-8, 1], set(), id="a site that has converged does not condemn the other"),
     ],
 )
 def test_what_is_set_aside(norms, samples, recent, set_aside):
-    assert find_explosions(replies(norms, samples), recent, 1000).keys() == set_aside
+    assert NormLimit(1000, recent).find_explosions(replies(norms, samples)).keys() == set_aside
+
+
+def accepted_in_each_round(norms_by_round):
+    limit, found = NormLimit(1000), []
+    for norms in norms_by_round:
+        exploded = limit.find_explosions(cohort := replies(norms))
+        accepted = [reply for agent, reply in cohort.items() if agent not in exploded]
+        limit = limit.after(accepted)
+        found.append([reply.norm for reply in accepted])
+    return found
+
+
+@pytest.mark.parametrize("honest", [1, 2, 7, 40])
+@pytest.mark.parametrize("growth", [1.1, 2, 9])
+def test_no_agent_raises_its_own_limit_by_growing(honest, growth):
+    accepted = accepted_in_each_round([1] * honest + [growth**number] for number in range(100))
+    assert 1000 / growth <= max(map(max, accepted)) <= 1000
+
+
+def test_a_site_that_goes_on_as_before_is_accepted_while_the_others_converge():
+    assert all(len(each) == 3 for each in accepted_in_each_round([0.5**n, 0.5**n, 1] for n in range(60)))
 
 
 def test_history_is_bounded_and_keeps_each_rounds_largest():
-    recent = []
+    limit = NormLimit(1000)
     for _ in range(10):
-        recent = remember(recent, list(replies(range(1000)).values()))
-    assert len(recent) == HISTORY and max(recent) == 999
+        limit = limit.after(replies(range(1000)).values())
+    assert len(limit.recent) == HISTORY and max(limit.recent) == 999

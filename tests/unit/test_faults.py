@@ -59,8 +59,8 @@ def test_a_device_that_began_with_the_wrong_data_does_not_spoil_the_export(tmp_p
 
     sites = {name: (np.ones((4, width), np.float32), [0, 1, 0, 1]) for name, width in (("a", 3), ("b", 2))}
     job = Run(tmp_path, Narrow, sites, present=lambda _: ["b"], rounds=1).play()
-    blobs = {"schema": job.checkpoints[0].blobs["schema"], "model": job.checkpoints[-1].blobs["model"]}
-    _, exported = job.call(None, Request("export", 1, {"metadata": {}}), blobs)
+    blobs = {"schema": job.blobs(0)["schema"], "model": job.blobs()["model"]}
+    _, exported = job.call("", Request("export", 1, {"metadata": {}}), blobs)
     assert onnxruntime.InferenceSession(exported.read()).get_inputs()[0].shape[1:] == [2]
 
 

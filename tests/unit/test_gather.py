@@ -2,33 +2,49 @@
 
 import math
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from fedge.blob import Blob
-from fedge.job import Job
-from fedge.methods.exchange import Ask, Reply
-from fedge_coordinator.rounds import gather
-from fedge_coordinator.rounds.gather import (
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Ask
+from fedge.exchange.want import Want
+from fedge.exchange.who import Buffer, SameCohort, Sample
+from fedge.exchange.work import Work
+from fedge_coordinator.rounds.attendance import ASK_AGAIN_SECONDS, Attendance
+from fedge_coordinator.rounds.events import (
     Alive,
     Available,
+    Cause,
     Close,
     Declined,
     Delivered,
     Failed,
-    Gather,
     GiveUp,
     Invite,
     Reject,
+    Restarted,
     Revoked,
     Tick,
     Unavailable,
 )
+from fedge_coordinator.rounds.machine import machine_for
+from support.driver import job_with
 
 
-def machine(screen=lambda replies: {}, **agents):
-    return Gather(Job(name="j", task="t:T", dataset="d", rounds=1, agents=agents), Ask("train", 1, screen=screen))
+class Screened(Want):
+    noun = "updates"
+
+    def screen(self, replies):
+        return {agent: "exploded" for agent, reply in replies.items() if reply.norm > 100}
+
+
+def machine(who=None, attendance=None, number=1, **agents):
+    job = job_with(agents={key: value for key, value in agents.items() if value is not None})
+    ask = Ask(Work("train", number), who or Sample(job.quorum(), job.agents.per_round), Screened())
+    return machine_for(job, ask, attendance or Attendance())
 
 
 def delivered(agent, norm=1.0):
@@ -78,18 +94,124 @@ def test_three_missed_deadlines_fail_the_round_and_work_is_not_restarted_between
     state.handle(Available("ab"), 0)
     state.handle(delivered("a"), 1)
     assert [state.handle(Tick(), now) for now in (5, 10)] == [[], []]
-    assert state.handle(Tick(), 15) == [GiveUp("3 tries ended with too few valid updates: b: missed the deadline")]
+    assert state.handle(Tick(), 15)[-1].reason.endswith("b: missed the deadline of 5 s 3 times")
+    assert state.is_over
 
 
-def test_everyone_failing_once_is_one_try():
-    state = machine(min=4)
-    state.handle(Available("abcd"), 0)
-    for _ in range(2):
-        for agent in "abcd":
-            assert state.handle(Failed(agent, "NaN"), 1) == [Reject(agent, "NaN"), Invite([agent])]
-    assert state.handle(Failed("a", "NaN"), 2)[-1] == GiveUp(
-        "3 tries ended with too few valid updates: a, b, c and 1 more: NaN"
-    )
+def test_a_spare_stands_in_for_an_agent_that_missed_the_deadline():
+    state = machine(min=1, per_round=1, deadline=5, patience=100)
+    state.handle(Available("ab"), 0)
+    ((spare,),) = (action.agents for action in state.handle(Tick(), 5))
+    assert counted(state.handle(delivered(spare), 6)) == [spare]
+
+
+def fail_until_it_ends(state, failing, cause, online):
+    """When each try began, and how it ended."""
+    now, starts, actions = 0, [], state.handle(Available(online), 0)
+    while not state.is_over and now < 10_000:
+        if invited := [agent for action in actions if isinstance(action, Invite) for agent in action.agents]:
+            starts.append(now)
+            outcomes = (Failed(a, "no", cause) if a in failing else delivered(a) for a in invited)
+            actions = [action for outcome in outcomes for action in state.handle(outcome, now)]
+        else:
+            actions = state.handle(Tick(), now := state.wake_at)
+    return starts, actions[-1] if state.is_over else None
+
+
+@pytest.mark.parametrize(
+    ("failing", "cause", "number", "tries"),
+    [
+        pytest.param("b", Cause.CODE, 5, 12, id="on one device"),
+        pytest.param("ab", Cause.DEVICE, 5, 12, id="data that was there before"),
+        pytest.param("ab", Cause.DEVICE, 1, 3, id="data that was never read"),
+        pytest.param("ab", Cause.CODE, 5, 3, id="the job's own code"),
+        pytest.param("b", Cause.REPLY, 5, 3, id="an update that would only come again"),
+    ],
+)
+def test_tries_are_spaced_over_minutes_unless_waiting_cannot_help(failing, cause, number, tries):
+    starts, ending = fail_until_it_ends(machine(number=number), failing, cause, "ab")
+    assert starts == [0, 1, 3, 7, 15, 31, 63, 127, 247, 367, 487, 607][:tries]
+    assert isinstance(ending, GiveUp) and ending.reason.endswith(f"{', '.join(failing)}: no")
+
+
+def test_a_fault_in_the_code_is_not_tried_on_all_of_a_large_fleet():
+    fleet = [f"a{number}" for number in range(1000)]
+    starts, ending = fail_until_it_ends(machine(per_round=10), fleet, Cause.CODE, fleet)
+    assert isinstance(ending, GiveUp) and max(starts) == 0 and len(starts) <= 4
+
+
+def test_a_broken_spare_does_not_fail_the_job_while_a_sound_agent_is_away():
+    attendance = Attendance([{"round": 1, "agents": ["a", "b"], "rejected": []}])
+    state = machine(attendance=attendance, number=2)
+    starts, ending = fail_until_it_ends(state, "c", Cause.CODE, "ac")
+    assert ending is None and len(starts) > 12
+    state.handle(Failed("c", "no", Cause.CODE), 10_200)
+    assert state.handle(Available("b"), 10_200) == [Invite(["b"])]
+    assert counted(state.handle(delivered("b"), 10_201)) == ["a", "b"]
+
+
+def play_rounds(rounds, failing, takes=0.01, fails_after=0.0):
+    """The rounds in which c was invited, the time that all took, and the attendance."""
+    attendance, now, invited = Attendance(), 0, []
+    for number in range(1, rounds + 1):
+        state = machine(attendance=attendance, number=number)
+        (invite,) = state.handle(Available("abc"), now)
+        for agent in "ab":
+            actions = state.handle(delivered(agent), now + takes)
+        now += takes
+        if "c" in invite.agents:
+            invited.append(number)
+            now += fails_after * failing(number)
+            actions = state.handle(Failed("c", "no data", Cause.DEVICE) if failing(number) else delivered("c"), now)
+        attendance.note_updates(actions[-1].replies)
+    return invited, now, attendance
+
+
+def test_a_spare_that_keeps_failing_rests_for_ever_longer_and_counts_again_once_mended():
+    invited, _, attendance = play_rounds(40, lambda number: True)
+    assert invited == [1, 2, 4, 8, 16, 32]
+    assert attendance.resting() == {"c": "no data"} and attendance.left_out().startswith("c: resting after 6 failed")
+    invited, _, attendance = play_rounds(20, lambda number: number < 10)
+    assert invited == [1, 2, 4, 8, 16, 17, 18, 19, 20]
+    assert not attendance.resting() and not attendance.left_out()
+
+
+def test_a_spare_that_is_slow_to_fail_costs_the_others_a_twentieth():
+    _, seconds, _ = play_rounds(20_000, lambda number: True, fails_after=3)
+    assert 200 < seconds <= 200 * 1.05 + 2 * 3
+
+
+def test_a_spare_that_keeps_restarting_is_left_out_and_one_that_reconnects_is_not():
+    state = machine()
+    for event in (Available("abc"), delivered("a"), delivered("b"), Restarted("c")):
+        state.handle(event, 0)
+    for now in range(5, 500, 5):
+        assert [state.handle(event, now) for event in (Unavailable("c"), Available("c"), Alive("c"))] == [[]] * 3
+    rejection, closing = state.handle(Restarted("c"), 500)
+    assert rejection == Reject("c", "it restarted 2 times without finishing its work")
+    assert counted([closing]) == ["a", "b"]
+
+
+def test_a_stalled_agent_is_left_out_only_with_the_quorum_in_and_after_ten_times_the_others():
+    stalled, state = Alive("c", "no step", is_stalled=True), machine(patience=1000)
+    for event, now in ((Available("abc"), 0), (delivered("a"), 2), (stalled, 50), (delivered("b"), 60), (stalled, 599)):
+        assert not [action for action in state.handle(event, now) if not isinstance(action, Invite)]
+    assert state.handle(Alive("c", "step 1 of 9"), 650) == []
+    assert counted(state.handle(stalled, 700)) == ["a", "b"] and "no step" in state.rejected["c"]
+
+
+def test_a_spare_is_invited_beside_a_stalled_agent():
+    state = machine(min=1, per_round=1)
+    ((first,),) = (action.agents for action in state.handle(Available("ab"), 0))
+    assert state.handle(Alive(first, "no step", is_stalled=True), 5) == [Invite(list({"a", "b"} - {first}))]
+
+
+def test_a_buffer_fills_from_agents_that_are_online_in_turns():
+    state = machine(Buffer(2))
+    assert state.handle(Available("a"), 0) == [Invite(["a"])]
+    assert state.handle(delivered("a"), 1) == state.handle(Unavailable("a"), 2) == []
+    assert state.handle(Available("b"), 100) == [Invite(["b"])]
+    assert counted(state.handle(delivered("b"), 101)) == ["a", "b"]
 
 
 def test_declining_is_no_failed_try():
@@ -97,7 +219,7 @@ def test_declining_is_no_failed_try():
     state.handle(Available("a"), 0)
     for now in range(0, 100, 5):
         assert state.handle(Declined("a", "too hot"), now) == [] and "a: declined: too hot" in state.reason(now)
-        assert state.handle(Tick(), now + gather.ASK_AGAIN_SECONDS) == [Invite(["a"])]
+        assert state.handle(Tick(), now + ASK_AGAIN_SECONDS) == [Invite(["a"])]
 
 
 def test_a_failed_agent_gives_its_place_to_another():
@@ -121,11 +243,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         online=st.sets(names),
     )
     def start(self, quorum, extra, grace, deadline, online):
-        def screen(replies):
-            return {agent: "exploded" for agent, reply in replies.items() if reply.norm > 100}
-
         per_round = None if extra is None else quorum + extra
-        self.state = machine(screen, min=quorum, per_round=per_round, grace=grace, deadline=deadline)
+        self.state = machine(min=quorum, per_round=per_round, grace=grace, deadline=deadline)
         self.quorum, self.per_round, self.may_drop_the_slow = quorum, per_round, (grace, deadline) != (None, None)
         self.now, self.online, self.last_sign, self.valid, self.revoked = 0.0, set(online), {}, {}, set()
         self.ending, self.setbacks = None, 0
@@ -146,7 +265,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 self.ending = action
                 assert counted([action]) == sorted(self.valid) and len(self.valid) >= self.quorum
                 assert all(reply.norm == 1 for reply in action.replies)
-                assert self.may_drop_the_slow or all(self.now >= seen + 10 for seen in self.last_sign.values())
+                is_full = len(self.valid) == self.per_round
+                assert (
+                    self.may_drop_the_slow or is_full or all(self.now >= seen + 10 for seen in self.last_sign.values())
+                )
             else:
                 self.ending = action
                 assert len(self.valid) < self.quorum and (self.setbacks >= 3 or self.may_drop_the_slow)
@@ -173,6 +295,12 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def fail(self, agent, kind):
         self.last_sign.pop(agent, None)
         self.feed(kind(agent, "because"))
+
+    @rule(agent=names)
+    def restart(self, agent):
+        if agent in self.last_sign:
+            self.last_sign[agent] = self.now
+        self.feed(Restarted(agent))
 
     @rule(agent=names)
     def revoke(self, agent):
@@ -209,40 +337,18 @@ TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
 TestAnyOrderOfEvents.settings = settings(max_examples=300, stateful_step_count=30)
 
 
-def level(cohort, **agents):
-    ask = Ask("train", 1, only=frozenset(cohort), quorum=len(cohort), may_end_short=True)
-    return Gather(Job(name="j", task="t:T", dataset="d", rounds=1, agents=agents), ask)
-
-
-def present(actions):
-    return next(("".join(sorted(action.replies.present)) for action in actions if isinstance(action, Close)), None)
-
-
-def test_an_exchange_ends_short_once_an_agent_is_silent_and_the_job_can_do_without_it():
-    state = level("abc")
-    assert state.handle(Available("abcd"), 0) == [Invite(["a", "b", "c"])]
+def test_the_same_cohort_closes_without_an_agent_that_is_silent_or_fails():
+    state = machine(SameCohort(2, frozenset("abcd")))
+    assert state.handle(Available("abce"), 0) == [Invite(["a", "b", "c"])]
+    assert state.handle(Failed("c", "no"), 1) == [Reject("c", "no")]
     assert state.handle(delivered("a"), 1) == state.handle(delivered("b"), 1) == []
-    assert present(state.handle(Tick(), state.wake_at)) == "abd"
-    assert state.rejected == {"c": "silent for over 10 s"}
+    (closing,) = state.handle(Tick(), state.wake_at)
+    assert closing.replies.absent == {"c": "no", "d": "silent for over 10 s"}
+    assert closing.replies.faults == {"c": "no"}
 
 
-def test_it_ends_short_at_once_if_an_agent_has_already_left():
-    state = level("abc")
-    assert present(state.handle(Available("ab"), 0)) == "ab" and state.rejected == {"c": "it left in mid-round"}
-
-
-def test_it_waits_for_an_agent_that_the_job_cannot_do_without():
-    state = level("ab")
-    assert state.handle(Available("a"), 0) == []
-    assert state.handle(Available("b"), 50) == [Invite(["a", "b"])]
-    state.handle(delivered("a"), 51)
-    assert state.handle(Tick(), 70) == []
-    assert present(state.handle(Available("c"), 80)) == "ac"
-
-
-def test_an_agent_that_keeps_failing_ends_it_short_or_fails_the_job():
-    for least, ending in ((2, Close), (3, GiveUp)):
-        state = level("abc", min=least)
-        for event in (Available("abc"), delivered("a"), delivered("b"), Failed("c", "no"), Failed("c", "no")):
-            state.handle(event, 0)
-        assert not state.is_over and isinstance(state.handle(Failed("c", "no"), 0)[-1], ending)
+def test_the_same_cohort_waits_for_an_agent_that_is_reconnecting_whatever_the_grace():
+    state = machine(SameCohort(1, frozenset("ab")), grace=0)
+    state.handle(Available("a"), 0)
+    assert state.handle(delivered("a"), 1) == state.handle(Available("b"), 5) == []
+    assert counted(state.handle(delivered("b"), 6)) == ["a", "b"]

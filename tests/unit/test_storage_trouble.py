@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from fedge.blob import Blob
+from fedge.exchange.script import Ask
+from fedge.exchange.who import Sample
+from fedge.exchange.work import MASKING, Work
 from fedge.link.transfer import Arrival
-from fedge.methods.exchange import Ask
-from fedge.privacy import MASKING
 from fedge.worker.process import Worker
 from fedge.worker_messages import Request, Setup
 from fedge_coordinator.live.assignments import Assignments
@@ -73,7 +74,8 @@ def test_the_tries_of_a_secure_sum_take_the_room_of_one_even_across_restarts(tmp
     for attempt in "123":
         context = SimpleNamespace(id="j", spool=Spool(tmp_path))
         for step, agent in itertools.product(("masked", "unmask"), "ab"):
-            ask, blob = Ask(MASKING, 1, options={"sum": attempt, "step": step}), Blob.of(f"{attempt} {step}".encode())
+            ask = Ask(Work(MASKING, 1, options={"sum": attempt, "step": step}), Sample(1))
+            blob = Blob.of(f"{attempt} {step}".encode())
             path, spare = Assignments(context, ask, None, 0).upload_file(agent, blob.digest)
             with Arrival(path, blob.digest, blob.size, spare) as arrival:
                 arrival.append(blob.read())

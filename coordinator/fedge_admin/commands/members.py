@@ -24,8 +24,8 @@ tokens = new_app("Make, list and revoke join tokens.")
 
 @agents.command("list")
 def list_agents(as_json: AsJson = False, _: ProfileOption = None) -> None:
-    """Every device, and why it sits out if it does."""
-    columns = ["name", "state", "datasets", "labels", "last_seen", "sits_out"]
+    """Every device, and why it sits out or rests if it does."""
+    columns = ["name", "state", "datasets", "labels", "last_seen", "sits_out", "resting"]
     emit(connect().call("ListAgents"), as_json, lambda rows: table(rows, columns, "No agents yet: fedge token create"))
 
 

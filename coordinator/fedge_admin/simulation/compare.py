@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedge.errors import FedgeError
-from fedge.methods.exchange import Reply
+from fedge.exchange.reply import Reply
 from fedge.seeds import derive_seed
 from fedge_admin.simulation.fleet import together
 from fedge_admin.simulation.options import Options

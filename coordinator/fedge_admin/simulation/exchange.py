@@ -6,16 +6,18 @@ import math
 from dataclasses import dataclass
 
 from fedge.errors import FedgeError
+from fedge.exchange.reply import Replies
+from fedge.exchange.script import Ask
+from fedge.exchange.who import Buffer
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Replies
-from fedge.privacy import MASKING
 from fedge_admin.simulation.fleet import Done, VirtualFleet
-from fedge_coordinator.rounds import gather
-from fedge_coordinator.rounds.once import gather_for
+from fedge_coordinator.rounds import events
+from fedge_coordinator.rounds.machine import machine_for
 from fedge_coordinator.rounds.record import Tally
 
-# An agent that drops out comes back this long after the job's patience ran out, if the round still needs it.
-OUTAGE_SECONDS = 60.0
+
+class Stuck(FedgeError):
+    """A real job would wait here, for agents that a simulation will never have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,84 +28,80 @@ class _Start:
 class Exchange:
     def __init__(self, fleet: VirtualFleet, job: Job, agents: list[str], ask: Ask, tally: Tally) -> None:
         self._fleet, self._agents, self._ask, self._tally = fleet, agents, ask, tally
-        self._gather = gather_for(job, ask)
-        self._heartbeat, self._outage = job.agents.patience * 0.9, job.agents.patience + OUTAGE_SECONDS
-        self._events: list[tuple[float, int, gather.Event | _Start | Done]] = []
+        self._gather, self._heartbeat = machine_for(job, ask, fleet.attendance), job.agents.patience * 0.9
+        self._events: list[tuple[float, int, events.Event | _Start | Done]] = []
         self._order = itertools.count()
-        self._busy: set[str] = set()
-        self._arrived: dict[str, Done] = {}
+        # What each agent at work will send.
+        self._busy: dict[str, Done] = {}
 
     async def run(self) -> Replies:
         fleet = self._fleet
-        # Those in a secure sum have just answered, so they are back.
-        away = set() if self._ask.kind == MASKING else fleet.away
-        self._after(0, gather.Available([agent for agent in self._agents if agent not in away]))
-        if away:
-            self._after(self._outage, gather.Available(sorted(away)))
+        away = {agent: back for agent, back in fleet.conditions.back_at.items() if back > fleet.now}
+        self._at(fleet.now, events.Available([agent for agent in self._agents if agent not in away]))
+        for agent, back in away.items():
+            self._at(back, events.Available([agent]))
+            # Like any agent that connects, it is given the work that is awaited from it.
+            self._at(back, _Start(agent))
         while True:
             for action in self._gather.handle(await self._next_event(), fleet.now):
                 match action:
-                    case gather.Invite(agents):
+                    case events.Invite(agents):
                         self._invite(agents)
-                    case gather.Reject(_, reason) if len(self._agents) == 1:
+                    case events.Reject(_, reason) if len(self._agents) == 1:
                         raise FedgeError(reason)
-                    case gather.GiveUp(reason):
+                    case events.Reject(agent):
+                        self._busy.pop(agent, None)
+                    case events.GiveUp(reason):
                         raise FedgeError(reason)
-                    case gather.Close(replies):
-                        fleet.accept(self._arrived[reply.agent] for reply in replies)
-                        self._tally.add_rejections(self._ask.kind, self._gather.rejected)
-                        if self._ask.is_asynchronous:
-                            self._leave_running(replies.unfinished)
+                    case events.Close(replies):
+                        self._tally.add_exchange(self._ask, replies)
+                        if isinstance(self._ask.who, Buffer):
+                            self._leave_running(set(replies.unfinished))
                         return replies
 
-    def _leave_running(self, agents: tuple[str, ...]) -> None:
+    def _leave_running(self, agents: set[str]) -> None:
         self._fleet.unfinished = {
-            done.agent: (self._ask.of(done.agent).round, due, done)
+            done.agent: (self._ask.work_of(done.agent).round, due, done)
             for due, _, done in self._events
-            if isinstance(done, Done) and done.agent in agents
+            if isinstance(done, Done) and done.agent in agents and self._busy.get(done.agent) is done
         }
 
     def _invite(self, agents: list[str]) -> None:
         fleet = self._fleet
         for agent in agents:
-            asked, due, done = (
-                fleet.unfinished.pop(agent, (0, 0.0, None)) if self._ask.is_asynchronous else (0, 0.0, None)
-            )
-            if done and asked == self._ask.of(agent).round:
-                self._busy.add(agent)
-                self._after(0, gather.Alive(agent))
+            work, left = self._ask.work_of(agent), fleet.unfinished if isinstance(self._ask.who, Buffer) else {}
+            asked, due, done = left.pop(agent, (0, 0.0, None))
+            if done and asked == work.round:
                 # What arrived between exchanges counts first, in the order in which it came.
-                self._after(due - fleet.now, done)
+                self._expect(done, due)
                 continue
-            drops_out = agent not in fleet.away and fleet.conditions.drops_out(agent, self._ask.round)
-            if drops_out:
-                fleet.away.add(agent)
+            fleet.conditions.note_invitation(agent, work, fleet.now)
+            back = fleet.conditions.back_at.get(agent, 0)
             # Before all else, so that no exchange closes on earlier work while those just invited have not begun.
-            self._after(self._outage if drops_out else -math.inf, _Start(agent))
+            self._at(back if back > fleet.now else -math.inf, _Start(agent))
 
-    async def _next_event(self) -> gather.Event:
-        fleet = self._fleet
-        if not self._events:
-            raise FedgeError(self._gather.reason(fleet.now))
-        if self._gather.wake_at < self._events[0][0]:
-            fleet.now = self._gather.wake_at
-            return gather.Tick()
+    async def _next_event(self) -> events.Event:
+        fleet, wake_at = self._fleet, self._gather.wake_at
+        if not self._events and wake_at == math.inf:
+            raise Stuck(self._gather.reason(fleet.now))
+        if not self._events or max(wake_at, fleet.now) < self._events[0][0]:
+            fleet.now = max(wake_at, fleet.now)
+            return events.Tick()
         due, _, event = heapq.heappop(self._events)
         fleet.now = max(fleet.now, due)
         match event:
             case _Start(agent):
                 await self._start(agent)
-                return gather.Tick()
-            case Done(agent=agent):
-                self._busy.remove(agent)
-                self._arrived[agent] = event
+            case Done(agent=agent) if self._busy.get(agent) is event:
+                del self._busy[agent]
                 self._tally.bytes_up += event.bytes_up
                 return event.outcome
-            case gather.Alive(agent) if agent not in self._busy:
-                return gather.Tick()
-            case gather.Alive():
-                self._after(self._heartbeat, event)
-        return event
+            case events.Alive(agent) if agent in self._busy:
+                self._at(fleet.now + self._heartbeat, event)
+                return event
+            case events.Available():
+                return event
+        return events.Tick()
 
     async def _start(self, first: str) -> None:
         """Do the work of all who start at this instant side by side, and only then let the clock go on."""
@@ -111,12 +109,16 @@ class Exchange:
         while self._events and self._events[0][0] <= self._fleet.now and isinstance(self._events[0][2], _Start):
             agents.append(self._events[0][2].agent)
             heapq.heappop(self._events)
-        self._busy.update(agents)
-        for agent in agents:
-            self._after(0, gather.Alive(agent))
-        for done in await self._fleet.work(agents, self._ask):
+        awaited = [agent for agent in dict.fromkeys(agents) if self._gather.awaits(agent) and agent not in self._busy]
+        for done in await self._fleet.work(awaited, self._ask):
             self._tally.bytes_down += done.bytes_down
-            self._after(done.seconds, done)
+            self._expect(done, self._fleet.now + done.seconds)
 
-    def _after(self, seconds: float, event: gather.Event | _Start | Done) -> None:
-        heapq.heappush(self._events, (self._fleet.now + seconds, next(self._order), event))
+    def _expect(self, done: Done, due: float) -> None:
+        self._busy[done.agent] = done
+        self._at(self._fleet.now, events.Alive(done.agent))
+        self._at(due, done)
+
+    def _at(self, due: float, event: events.Event | _Start | Done) -> None:
+        if due < math.inf:
+            heapq.heappush(self._events, (due, next(self._order), event))

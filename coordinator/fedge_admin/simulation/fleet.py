@@ -1,24 +1,29 @@
-"""The virtual agents. All that one holds is a file of private state and the names of what it last downloaded."""
+"""The virtual agents. One holds only what a device would keep, and the names of what it last downloaded."""
 
 import asyncio
 import secrets
 from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
-from fedge.methods.exchange import Ask, Reply
-from fedge.privacy import MASKING
+from fedge.exchange.named_sums import Scores
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Ask
+from fedge.exchange.want import Want
+from fedge.exchange.work import DESCRIBE, MASKING, Work, fingerprint
 from fedge.privacy.guard import Guard
 from fedge.settings.privacy import Privacy
+from fedge.worker.device_state import DeviceState
 from fedge.worker_messages import Request, WorkFailed
 from fedge_admin.simulation.options import Conditions
 from fedge_admin.simulation.scratch import Scratch
 from fedge_admin.simulation.stage import Stage
-from fedge_coordinator.rounds.gather import Delivered, Failed
+from fedge_coordinator.rounds.attendance import Attendance, Stamp
+from fedge_coordinator.rounds.events import Cause, Delivered, Failed
 
 T = TypeVar("T")
 
@@ -33,78 +38,87 @@ class Done:
     seconds: float
     bytes_down: int
     bytes_up: int = 0
-    kept: Blob | None = None
 
 
 class VirtualFleet:
     def __init__(self, stage: Stage, privacy: Privacy, scratch: Scratch, conditions: Conditions) -> None:
-        self.conditions, self.now = conditions, 0.0
-        self.kept: dict[str, Blob] = {}
-        # Who has dropped out of this round.
-        self.away: set[str] = set()
+        self.conditions, self.attendance, self.now = conditions, Attendance(), 0.0
         self._pool, self._scratch, self._bundle = stage.pool, scratch, stage.files.bundle
         agents, split = stage.population.agents, stage.population.split
         # Where items are dealt out, describe() reads the whole dataset, so every further agent would count it again.
         self.sole_describer = agents[0] if split and split.deals_items else None
-        self._privacy, self._guard_of = privacy, cache(lambda agent: Guard(privacy, agent, lambda: None))
+        self._privacy, self.guard_of = privacy, cache(lambda agent: Guard(privacy, agent, lambda: None))
         # Work that an asynchronous exchange left running: the round that it was asked in, when it ends, and how.
         self.unfinished: dict[str, tuple[int, float, Done]] = {}
         self._downloaded: dict[str, dict[str, str]] = {}
 
     async def work(self, agents: Iterable[str], ask: Ask) -> list[Done]:
-        return await together(self._work(agent, ask.of(agent)) for agent in agents)
+        return await together(self._work(agent, ask) for agent in agents)
 
-    def accept(self, counted: Iterable[Done]) -> None:
-        """Private state moves on only with a reply that counts."""
-        self.kept.update((done.agent, done.kept) for done in counted if done.kept)
+    def state_of(self, agent: str) -> DeviceState:
+        return DeviceState(self._scratch.folder, fingerprint(agent))
 
     def blobs_in_use(self) -> list[Blob]:
-        waiting = [done for _, _, done in self.unfinished.values()]
-        payloads = [done.outcome.reply.payload for done in waiting if isinstance(done.outcome, Delivered)]
-        return [*self.kept.values(), *payloads, *(done.kept for done in waiting if done.kept)]
+        outcomes = (done.outcome for _, _, done in self.unfinished.values())
+        return [outcome.reply.payload for outcome in outcomes if isinstance(outcome, Delivered)]
 
     async def _work(self, agent: str, ask: Ask) -> Done:
-        inputs, request = ask.inputs_of(agent), Request(ask.kind, ask.round, dict(ask.options), agent)
-        down = self._download(agent, ask, {"bundle": self._bundle, **inputs})
+        work, link_seconds = ask.work_of(agent), partial(self.conditions.link_seconds, agent)
+        inputs = work.inputs_of(agent)
+        down = self._download(agent, work, inputs)
         try:
-            reply, kept = await self._reply(request, ask, inputs)
-            seconds = reply.seconds
-            # Differential privacy allows no evaluation on a real fleet, and here it is what the user wants to see.
-            is_exempt = self._privacy.is_differential and ask.kind == "evaluate"
-            if self._privacy.is_on and ask.kind != MASKING and not is_exempt:
-                reply = self._guard_of(agent).release(request, inputs.get("model"), reply, self._scratch.new_file())
+            if work.kind == MASKING:
+                answer = self.guard_of(agent).answer(work.options, inputs.get("letter"), self._scratch.new_file())
+                reply, seconds = Reply(agent, 0, {}, 0, answer), 0.0
+            else:
+                reply, seconds = await self._released(agent, ask, work, inputs)
         except FedgeError as error:
+            failed = WorkFailed.of(error)
             # A real agent would decline and wait for its owner, and a virtual one has none.
-            reason = error.in_full if isinstance(error, WorkFailed) else str(error)
-            if isinstance(error, WorkFailed) and error.fault.declines:
-                raise FedgeError(reason) from None
-            return Done(agent, Failed(agent, reason), self.conditions.link_seconds(down), down)
+            if failed.fault.declines:
+                raise FedgeError(failed.in_full) from None
+            return Done(agent, Failed(agent, failed.in_full, Cause.of_fault(failed.fault)), link_seconds(down), down)
         up = reply.payload.size
-        return Done(agent, _checked(ask, reply), seconds + self.conditions.link_seconds(down + up), down, up, kept)
+        return Done(agent, _checked(ask.want, reply), seconds + link_seconds(down + up), down, up)
 
-    async def _reply(self, request: Request, ask: Ask, inputs: dict[str, Blob]) -> tuple[Reply, Blob | None]:
+    async def _released(self, agent: str, ask: Ask, work: Work, inputs: dict[str, Blob]) -> tuple[Reply, float]:
+        """What leaves the device, and how long its work took."""
+        request = Request(work.kind, work.round, dict(work.options), agent)
+        if work.kind == DESCRIBE and self.sole_describer not in (None, agent):
+            reply = Reply(agent, 0, {}, 0, _NO_DESCRIPTION)
+        else:
+            reply = await self._run(request, work, inputs)
+        # Differential privacy allows no evaluation on a real fleet, and here it is what the user wants to see.
+        if not self._privacy.is_on or (self._privacy.is_differential and isinstance(ask.want, Scores)):
+            return reply, reply.seconds
+        released = self.guard_of(agent).release(request, inputs.get("model"), reply, self._scratch.new_file())
+        return released, reply.seconds
+
+    async def _run(self, request: Request, work: Work, inputs: dict[str, Blob]) -> Reply:
         agent = request.agent
-        if ask.kind == MASKING:
-            answer = self._guard_of(agent).answer(ask.options, inputs.get("letter"), self._scratch.new_file())
-            return Reply(agent, 0, {}, 0, answer), None
-        if ask.kind == "describe" and self.sole_describer not in (None, agent):
-            return Reply(agent, 0, {}, 0, _NO_DESCRIPTION), None
-        inputs = inputs | ({"kept": self.kept[agent]} if agent in self.kept else {})
+        state, stamp = self.state_of(agent), self.attendance.kept.get(agent, Stamp(0))
+        start = state.starting_point(stamp.round)
+        if work.keeps_state:
+            state.keep_only(start)
+        request = replace(request, work=work.digest, kept_work=stamp.digest, is_out_of_step=start.is_out_of_step)
         files = {name: self._scratch.on_disk(blob) for name, blob in inputs.items()}
-        outputs = {name: self._scratch.output(f"{name} of {ask.kind}") for name in ("result", "kept")}
+        files |= {"kept": _unhashed(start.path)} if start.path else {}
+        outputs = {name: self._scratch.output(f"{name} of {work.kind}") for name in ("result", "kept")}
         report, measured = await self._pool.call(request, files, outputs)
-        payload, kept = _unhashed(outputs["result"]), _unhashed(outputs["kept"])
-        working = self.conditions.work_seconds(agent, ask, report.samples, measured)
-        return Reply(agent, report.samples, report.metrics, working, payload), kept if kept.size else None
+        if work.keeps_state and outputs["kept"].stat().st_size:
+            state.save(outputs["kept"], work.round, Path.replace)
+        seconds = self.conditions.work_seconds(agent, work, report.samples, measured)
+        payload = _unhashed(outputs["result"])
+        return Reply(agent, report.samples, report.metrics, seconds, payload, state_was_lost=report.state_was_lost)
 
-    def _download(self, agent: str, ask: Ask, blobs: dict[str, Blob]) -> int:
+    def _download(self, agent: str, work: Work, inputs: dict[str, Blob]) -> int:
         """Only counted: a patch gives a real agent the very model that a virtual one reads in place."""
-        if ask.kind == MASKING:
-            return sum(blob.size for name, blob in blobs.items() if name != "bundle")
-        has = self._downloaded.get(agent, {})
+        if work.kind == MASKING:
+            return sum(blob.size for blob in inputs.values())
+        has, blobs = self._downloaded.get(agent, {}), {"bundle": self._bundle, **inputs}
         self._downloaded[agent] = {name: blob.digest for name, blob in blobs.items()}
         missing = {name: blob for name, blob in blobs.items() if blob.digest not in has.values()}
-        if "model" in missing and (patch := ask.patch_from(has.get("model", ""))):
+        if "model" in missing and (patch := work.patch_from(has.get("model", ""))):
             missing["model"] = patch
         return sum(blob.size for blob in missing.values())
 
@@ -114,13 +128,11 @@ def _unhashed(path: Path) -> Blob:
     return Blob(secrets.token_hex(32), path.stat().st_size, path)
 
 
-def _checked(ask: Ask, reply: Reply) -> Delivered | Failed:
+def _checked(want: Want, reply: Reply) -> Delivered | Failed:
     try:
-        if reply.payload.size > ask.max_reply_bytes:
-            raise FedgeError(
-                f"its result has {reply.payload.size} bytes, and this exchange allows {ask.max_reply_bytes}"
-            )
-        return Delivered(ask.check(reply))
+        if reply.payload.size > want.most_bytes:
+            raise FedgeError(f"its result has {reply.payload.size} bytes, and this exchange allows {want.most_bytes}")
+        return Delivered(want.check(reply))
     except FedgeError as error:
         return Failed(reply.agent, str(error))
 

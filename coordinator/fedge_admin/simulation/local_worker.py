@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
-from fedge.methods.exchange import Compute, Computed
+from fedge.exchange.script import Compute, Computed
 from fedge.worker_messages import Report, Request, Setup, WorkFailed
 from fedge_admin.job_files import JobFiles
 from fedge_admin.simulation.pool import LocalSlot

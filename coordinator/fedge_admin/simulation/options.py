@@ -5,12 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from fedge.exchange.work import TRAIN, Work
 from fedge.job import Job
-from fedge.methods.exchange import Ask
 from fedge.seeds import derive_seed
 from fedge.settings.schema import AnyCase, Settings
 
 MAX_AGENTS = 100_000
+# An agent that drops out comes back this long after the job's patience ran out, if the round still needs it.
+OUTAGE_SECONDS = 60.0
 
 _Commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 
@@ -45,16 +47,24 @@ class Conditions:
         self._options, self._job = options, job
         ranked = sorted(agents, key=lambda agent: derive_seed(job.seed, "slow", agent))
         self.slow = set(ranked[: round(options.slow * len(agents))])
+        # When each agent that has dropped out is back.
+        self.back_at: dict[str, float] = {}
 
-    def drops_out(self, agent: str, number: int) -> bool:
-        return number > 0 and derive_seed(self._job.seed, "dropout", number, agent) < self._options.dropout * 2**63
+    def begin_round(self, number: int) -> None:
+        self.back_at = {}
 
-    def work_seconds(self, agent: str, ask: Ask, samples: int, measured: float) -> float:
+    def note_invitation(self, agent: str, work: Work, now: float) -> None:
+        """The moment at which an agent may drop out."""
+        chance = derive_seed(self._job.seed, "dropout", work.round, agent) / 2**63 if self._options.dropout else 1
+        if work.round and chance < self._options.dropout:
+            self.back_at.setdefault(agent, now + self._job.agents.patience + OUTAGE_SECONDS)
+
+    def work_seconds(self, agent: str, work: Work, samples: int, measured: float) -> float:
         train, items = self._job.train, samples
-        if ask.kind == "train":
+        if work.kind == TRAIN:
             items = train.steps * train.batch_size if train.steps else samples * (train.epochs or 1)
         seconds = items / self._options.speed if self._options.speed else measured
         return seconds * self._options.slowdown if agent in self.slow else seconds
 
-    def link_seconds(self, size: int) -> float:
+    def link_seconds(self, agent: str, size: int) -> float:
         return size * 8 / (self._options.link * 1e6) if self._options.link else 0.0

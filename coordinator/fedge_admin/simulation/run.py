@@ -7,8 +7,11 @@ from typing import Any
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
+from fedge.exchange.reply import Replies, Reply
+from fedge.exchange.script import Ask, Compute
+from fedge.exchange.who import Sample
+from fedge.exchange.work import DESCRIBE
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Compute, Replies, Reply
 from fedge_admin.simulation.exchange import Exchange
 from fedge_admin.simulation.fleet import VirtualFleet
 from fedge_admin.simulation.options import Conditions, Options
@@ -34,14 +37,15 @@ class Run:
         """From the start, or from another run's `first` weights. Returns why it is complete, or raises FedgeError."""
         new_file = self._scratch.new_file
         protection = Protection(self.job, new_file, rehearsal=True)
-        plan = plan_job(self.job, first, first.blobs["schema"] if first else None, new_file, protection)
+        schema = first.blobs["schema"] if first else None
+        plan = plan_job(self.job, first, schema, new_file, protection, self.fleet.attendance)
         answer: Any = None
         try:
             while True:
                 match step := plan.send(answer):
                     case Ask():
-                        self.round = step.round
-                        on_step(step.kind)
+                        self.round = step.work.round
+                        on_step(step.work.kind)
                         answer = await self._ask(step)
                     case Compute():
                         answer = await self._stage.local_worker.compute(step, self._datasets)
@@ -63,11 +67,8 @@ class Run:
         return chosen.round, {"schema": self.checkpoints["first"].blobs["schema"], "model": chosen.blobs["model"]}
 
     async def _ask(self, ask: Ask) -> Replies:
-        ask = (
-            replace(ask, sampled=False, quorum=len(self._agents))
-            if ask.kind == "describe" and self.fleet.sole_describer
-            else ask
-        )
+        if ask.work.kind == DESCRIBE and self.fleet.sole_describer:
+            ask = replace(ask, who=Sample(len(self._agents)))
         return await Exchange(self.fleet, self.job, self._agents, ask, self._tally).run()
 
     def _commit(self, commit: Commit) -> dict[str, Blob]:
@@ -84,15 +85,20 @@ class Run:
         if (best := checkpoint.memo.get("best")) and best["round"] == checkpoint.round:
             self.checkpoints["best"] = checkpoint
         self._committed_at = now
-        self.fleet.away.clear()
+        self.fleet.conditions.begin_round(checkpoint.round + 1)
         committed = [blob for each in self.checkpoints.values() for blob in each.blobs.values()]
         self._scratch.keep_only([*committed, *self.fleet.blobs_in_use(), *(each.payload for each in self.evaluations)])
         return dict(checkpoint.blobs)
 
 
+class _Alone(Job):
+    def quorum(self, population: int = 0) -> int:
+        return 1
+
+
 def for_one_agent(job: Job) -> Job:
     """One agent's sum would be its update, so there is no secure aggregation."""
-    agents = job.agents.model_copy(update={"min": 1, "deadline": None, "per_round": None})
-    return job.model_copy(
-        update={"agents": agents, "privacy": job.privacy.model_copy(update={"secure_aggregation": False})}
-    )
+    agents = job.agents.model_copy(update={"deadline": None, "per_round": None})
+    privacy = job.privacy.model_copy(update={"secure_aggregation": False})
+    tables: dict[str, Any] = dict(job) | {"agents": agents, "privacy": privacy}
+    return _Alone.model_construct(job.model_fields_set, **tables)

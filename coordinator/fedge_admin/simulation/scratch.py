@@ -11,14 +11,14 @@ from fedge.blob import Blob
 
 class Scratch:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._numbers = folder, itertools.count()
+        self.folder, self._numbers = folder, itertools.count()
         # Each file in use, and what it may be a spare for afterwards.
         self._in_use: dict[Path, str | None] = {}
         self._spares: dict[str, list[Path]] = defaultdict(list)
         self._written: dict[str, Blob] = {}
 
     def new_file(self) -> Path:
-        path = self._folder / str(next(self._numbers))
+        path = self.folder / str(next(self._numbers))
         self._in_use[path] = None
         return path
 

@@ -70,10 +70,8 @@ async def _simulate(
         agents = text.count(len(population.agents), "agent")
         if job.privacy.secure_aggregation and len(population.agents) < job.privacy.min_cohort:
             raise BadInput(f"a secure sum needs {job.privacy.min_cohort} agents, and this has {agents}; add some")
-        if len(population.agents) < job.agents.min:
-            raise BadInput(
-                f"{agents} cannot reach the job's quorum of {job.agents.min}; add some, or lower [agents] min"
-            )
+        if len(population.agents) < job.quorum():
+            raise BadInput(f"{agents} cannot reach the job's quorum of {job.quorum()}; add some, or lower [agents] min")
         if out:
             out.mkdir(parents=True, exist_ok=True)
         with Stage(files, population, Path(name), say) as stage:

@@ -1,20 +1,26 @@
 """An Ask as the message that each agent gets."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 
-from fedge.blob import INLINE_BYTES, Blob
+from fedge.blob import INLINE_BYTES, WHOLE_BYTES, Blob
+from fedge.exchange.script import Ask
+from fedge.exchange.who import SecretDraw
+from fedge.exchange.work import MASKING, fingerprint
 from fedge.job import Job
-from fedge.methods.exchange import Ask, fingerprint
-from fedge.privacy import MASKING
+from fedge.privacy.masks import LARGEST_SMALL_COHORT
 from fedge.settings.built_in import task_version
-from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_coordinator.live.fleet import Session
 from fedge_coordinator.live.spool import Spool
+from fedge_coordinator.rounds.attendance import Attendance, Stamp
 from fedge_coordinator.rounds.record import Tally
+
+# Small replies stay in memory up to this much in all, and are spooled like large ones after that.
+MAX_BYTES_IN_MEMORY = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -25,74 +31,75 @@ class JobContext:
     job: Job
     bundle: Blob
     spool: Spool
-    # For each agent, the last committed round that has its update, and those who have one in the round under way.
-    kept_rounds: Mapping[str, int]
-    contributors: Collection[str]
-    on_rejection: Callable[[str, str], None]
+    attendance: Attendance
+    # Takes an agent, and a line about it for the job's log.
+    log: Callable[[str, str], None]
     # For each agent, the digest of the last model that it is known to have used.
     models_held: dict[str, str] = field(default_factory=dict)
 
 
 class Assignments:
-    def __init__(self, context: JobContext, ask: Ask, tally: Tally, max_inline_bytes: int) -> None:
-        self._context, self._ask, self._tally, self._max_inline_bytes = context, ask, tally, max_inline_bytes
-        self._ids: dict[int, str] = {}
+    def __init__(self, context: JobContext, ask: Ask, tally: Tally, online: int) -> None:
+        self._context, self._ask, self._tally, self._online = context, ask, tally, max(online, 1)
+
+    @cached_property
+    def _protocol(self) -> int:
+        """The oldest that can do the work, so that agents that are not yet upgraded go on wherever they can."""
+        job = self._context.job
+        cohort = min(job.agents.per_round or self._online, self._online)
+        has_new_graph = job.privacy.secure_aggregation and cohort > LARGEST_SMALL_COHORT
+        return max(job.method.protocol, 2 if has_new_graph else 1)
 
     def id_of(self, agent: str) -> str:
-        """A function of the work alone, so that after a restart agents see that they have done it already."""
-        ask = self._ask.of(agent)
-        if ask.round not in self._ids:
-            digests = [blob.digest for blob in ask.inputs.values()]
-            self._ids[ask.round] = fingerprint(self._context.id, ask.round, ask.kind, digests, ask.options)
-        return self._ids[ask.round]
+        return _id(self._context.id, self._ask.work_of(agent).digest)
 
     def message(self, session: Session) -> pb.CoordinatorMessage:
-        context, agent, ask = self._context, session.name, self._ask.of(session.name)
-        inputs, patch = ask.inputs_of(agent), self._patch(agent)
+        context, agent, work = self._context, session.name, self._ask.work_of(session.name)
+        inputs, patch, kept = work.inputs_of(agent), self._patch(agent), self._kept(agent)
         has = {context.models_held.get(agent), *([inputs["model"].digest] if patch else [])}
         assignment = pb.Assignment(
             id=self.id_of(agent),
             job=context.id,
-            round=ask.round,
-            kind=ask.kind,
+            round=work.round,
+            kind=work.kind,
             bundle=self._offer(context.bundle, session),
             inputs={name: self._offer(blob, session, blob.digest in has) for name, blob in inputs.items()},
             patch=self._offer(patch, session) if patch else None,
             patch_base=context.models_held[agent] if patch else "",
-            options=json.dumps(ask.options),
-            max_result_bytes=ask.max_reply_bytes,
-            max_riding_bytes=self._max_inline_bytes,
-            kept_round=self._kept_round(agent, ask),
+            options=json.dumps(work.options),
+            max_result_bytes=self._ask.want.most_bytes,
+            max_riding_bytes=min(WHOLE_BYTES, MAX_BYTES_IN_MEMORY // self._online),
+            kept_round=kept.round,
+            kept_work=kept.digest and _id(context.id, kept.digest),
             stall_seconds=context.job.agents.stall,
-            protocol=PROTOCOL,
+            protocol=self._protocol,
             task_version=task_version(context.job.task),
         )
         return pb.CoordinatorMessage(assignment=assignment)
 
     def blob(self, agent: str, digest: str) -> Blob | None:
         """None unless it is part of this agent's assignment."""
-        assigned = (self._context.bundle, *self._ask.of(agent).inputs_of(agent).values(), self._patch(agent))
+        assigned = (self._context.bundle, *self._ask.work_of(agent).inputs_of(agent).values(), self._patch(agent))
         return next((blob for blob in assigned if blob and blob.digest == digest), None)
 
     def upload_file(self, agent: str, digest: str) -> tuple[Path, Path | None]:
         """A secure sum may be tried any number of times, so each try is written over the one before."""
-        name = self._ask.options["step"] if self._ask.kind == MASKING else self.id_of(agent)
+        name = self._ask.work.options["step"] if self._ask.work.kind == MASKING else self.id_of(agent)
         return self._context.spool.upload(name, agent, digest)
 
     def note_done(self, agent: str) -> None:
-        if model := self._ask.of(agent).inputs_of(agent).get("model"):
+        if model := self._ask.work_of(agent).inputs_of(agent).get("model"):
             self._context.models_held[agent] = model.digest
 
-    def _kept_round(self, agent: str, ask: Ask) -> int:
+    def _kept(self, agent: str) -> Stamp:
         # Who was in a secret sample is not stored, so each goes on from whatever it kept last.
-        if ask.draw:
-            return ask.round - 1
-        is_ahead = ask.kind != "train" and agent in self._context.contributors
-        return ask.round if is_ahead else self._context.kept_rounds.get(agent, 0)
+        if isinstance(self._ask.who, SecretDraw):
+            return Stamp(self._ask.work.round - 1)
+        return self._context.attendance.kept.get(agent, Stamp(0))
 
     def _patch(self, agent: str) -> Blob | None:
         held = self._context.models_held.get(agent)
-        return self._ask.of(agent).patch_from(held) if held else None
+        return self._ask.work_of(agent).patch_from(held) if held else None
 
     def _offer(self, blob: Blob, session: Session, is_needless: bool = False) -> pb.Blob:
         """A small blob goes inline unless the agent should have it. If it has not, it can still download it."""
@@ -102,3 +109,8 @@ class Assignments:
         session.has.append(blob.digest)
         self._tally.bytes_down += blob.size * is_inline
         return pb.Blob(digest=blob.digest, size=blob.size, data=blob.read() if is_inline else b"")
+
+
+@lru_cache(256)
+def _id(job_id: str, digest_of_work: str) -> str:
+    return fingerprint(job_id, digest_of_work)

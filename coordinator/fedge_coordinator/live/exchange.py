@@ -8,31 +8,32 @@ from dataclasses import replace
 from fedge.blob import WHOLE_BYTES, Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
-from fedge.methods.exchange import Ask, Replies, Reply
+from fedge.exchange.reply import Replies, Reply
+from fedge.exchange.script import Ask
+from fedge.exchange.who import Buffer, SecretDraw
 from fedge.text import count, listing
 from fedge.v1 import fleet_pb2 as pb
-from fedge_coordinator.live.assignments import Assignments, JobContext
+from fedge_coordinator.live.assignments import MAX_BYTES_IN_MEMORY, Assignments, JobContext
 from fedge_coordinator.live.fleet import Fleet, Session
-from fedge_coordinator.rounds import gather
-from fedge_coordinator.rounds.once import gather_for
+from fedge_coordinator.rounds import events
+from fedge_coordinator.rounds.machine import machine_for
 from fedge_coordinator.rounds.record import Tally
 
-# Small replies stay in memory up to this much in all, and are spooled like large ones after that.
-_MAX_BYTES_IN_MEMORY = 64 * 2**20
 # An update of up to this size is checked in about the time that it takes to hand it to a thread.
 _QUICK_BYTES = 4 * 2**20
 
+_STATE_LOST = (
+    "what it had kept was lost, damaged or from another round; its readable private tensors go on, "
+    "and its controls, momentum and residuals start again"
+)
 _NOBODY = "no agent is online: start `fedge-agent run` on the devices, or see `fedge agent list`"
 
 
 class Exchange:
     def __init__(self, fleet: Fleet, context: JobContext, ask: Ask, tally: Tally) -> None:
         self.context, self.ask, self.tally = context, ask, tally
-        max_inline_bytes = min(WHOLE_BYTES, _MAX_BYTES_IN_MEMORY // max(len(fleet.sessions), 1))
-        self.gather, self.assignments = (
-            gather_for(context.job, ask),
-            Assignments(context, ask, tally, max_inline_bytes),
-        )
+        self.gather = machine_for(context.job, ask, context.attendance)
+        self.assignments = Assignments(context, ask, tally, len(fleet.sessions))
         self._fleet, self._loop = fleet, asyncio.get_running_loop()
         self._outcome: asyncio.Future[Replies] = self._loop.create_future()
         self._timer: asyncio.TimerHandle | None = None
@@ -43,21 +44,23 @@ class Exchange:
         self._unfinished: set[str] = set()
         self._held: dict[str, tuple[pb.Result, Blob]] = {}
         self._already_asked: set[str] = set()
+        # Which start of each agent holds its assignment.
+        self._boots: dict[str, str] = {}
 
     def candidates(self) -> list[str]:
         return [name for name, session in self._fleet.sessions.items() if not self._why_not(session)]
 
     async def run(self) -> Replies:
-        lingering = [
-            each for each in self._fleet.exchanges if each.context is self.context and self.ask.is_asynchronous
-        ]
+        is_buffer = isinstance(self.ask.who, Buffer)
+        lingering = [each for each in self._fleet.exchanges if is_buffer and each.context is self.context]
         held = {agent: delivery for each in lingering for agent, delivery in each._held.items()}
         for each in lingering:
             self._already_asked = {a for a in each._unfinished if each.awaits(self.assignments.id_of(a), a)}
             each.end()
         self._fleet.exchanges.append(self)
         try:
-            self.feed(gather.Available(self.candidates()))
+            sitting_out = {name: self._why_it_sits_out(each) for name, each in self._fleet.sessions.items()}
+            self.feed(events.Available(self.candidates(), {name: why for name, why in sitting_out.items() if why}))
             self._already_asked.clear()
             for agent, delivery in held.items():
                 await self._fleet.deliver(agent, *delivery)
@@ -91,20 +94,26 @@ class Exchange:
 
     def welcome(self, session: Session) -> None:
         if self.gather.awaits(session.name) or session.name in self._unfinished:
-            self._fleet.send(session.name, self.assignments.message(session))
-            self.feed(gather.Alive(session.name))
+            has_restarted = self._boots.get(session.name, session.boot) != session.boot
+            self.feed((events.Restarted if has_restarted else events.Alive)(session.name))
+        # Asked again, since one restart too many ends the wait for it.
+        if self.gather.awaits(session.name) or session.name in self._unfinished:
+            self._assign(session)
         self.reconsider(session.name)
 
     def reconsider(self, agent: str) -> None:
         session = self._fleet.sessions.get(agent)
-        self.feed(gather.Available([agent]) if session and not self._why_not(session) else gather.Unavailable(agent))
+        if session and not self._why_not(session):
+            self.feed(events.Available([agent]))
+        else:
+            self.feed(events.Unavailable(agent, self._why_it_sits_out(session) if session else ""))
 
     def admit(self, agent: str, result: pb.Result) -> bool:
         """Whether to take this result's payload. One too large is rejected here, before any of it is stored."""
-        if result.payload.size > self.ask.max_reply_bytes:
-            limit = f"its payload has {result.payload.size} bytes, and this exchange allows {self.ask.max_reply_bytes}"
-            self.feed(gather.Failed(agent, limit))
-        return result.payload.size <= self.ask.max_reply_bytes
+        if result.payload.size > self.ask.want.most_bytes:
+            limit = f"its payload has {result.payload.size} bytes, and this exchange allows {self.ask.want.most_bytes}"
+            self.feed(events.Failed(agent, limit))
+        return result.payload.size <= self.ask.want.most_bytes
 
     async def deliver(self, agent: str, result: pb.Result, payload: Blob) -> bool:
         """Check a reply that has wholly arrived. Only then does it count. False if the exchange closed meanwhile."""
@@ -112,17 +121,20 @@ class Exchange:
             self._held[agent] = result, payload
             return True
         seconds = result.seconds if math.isfinite(result.seconds) else 0.0
-        reply, check = Reply(agent, result.samples, dict(result.metrics), seconds, payload), self.ask.of(agent).check
-        event: gather.Event = gather.Tick()
+        reply = Reply(
+            agent, result.samples, dict(result.metrics), seconds, payload, state_was_lost=result.state_was_lost
+        )
+        want = self.ask.want
+        event: events.Event = events.Tick()
         try:
             # A small update can still take long to check, if it unpacks to a large one.
-            if payload.size > WHOLE_BYTES or (self.ask.kind == "train" and self.ask.max_reply_bytes > _QUICK_BYTES):
-                reply = await in_thread(check, reply)
+            if payload.size > WHOLE_BYTES or (want.is_bulky and want.most_bytes > _QUICK_BYTES):
+                reply = await in_thread(want.check, reply)
             else:
-                reply = check(reply)
-            event = gather.Delivered(self._spool_if_crowded(reply))
+                reply = want.check(reply)
+            event = events.Delivered(self._spool_if_crowded(reply))
         except FedgeError as error:
-            event = gather.Failed(agent, str(error))
+            event = events.Failed(agent, str(error))
         except OSError as error:
             self.fail(error)
         if self.gather.is_over:
@@ -131,9 +143,9 @@ class Exchange:
         self.feed(event)
         return True
 
-    def feed(self, event: gather.Event) -> None:
+    def feed(self, event: events.Event) -> None:
         if self._outcome.done():
-            if isinstance(event, gather.Failed | gather.Declined | gather.Revoked):
+            if isinstance(event, events.Failed | events.Declined | events.Revoked):
                 self._unfinished.discard(event.agent)
             return
         now = self._fleet.now()
@@ -147,36 +159,50 @@ class Exchange:
 
     def _wake(self) -> None:
         self._timer_due = math.inf
-        self.feed(gather.Tick())
+        self.feed(events.Tick())
 
-    def _act(self, action: gather.Action) -> None:
+    def _act(self, action: events.Action) -> None:
         match action:
-            case gather.Invite(agents):
+            case events.Invite(agents):
                 for agent in (agent for agent in agents if agent not in self._already_asked):
-                    self._fleet.send(agent, self.assignments.message(self._fleet.sessions[agent]))
-            case gather.Reject(agent, reason):
-                if not self.ask.draw:
-                    self.context.on_rejection(agent, reason)
+                    self._assign(self._fleet.sessions[agent])
+            case events.Reject(agent, reason):
+                if not isinstance(self.ask.who, SecretDraw):
+                    self.context.log(agent, reason)
                 self._withdraw(agent, reason)
-            case gather.GiveUp(reason):
+            case events.GiveUp(reason):
                 self.fail(FedgeError(reason))
-            case gather.Close(replies):
+            case events.Close(replies):
                 self._outcome.set_result(replies)
-                if self.ask.is_asynchronous:
+                for reply in (reply for reply in replies if reply.state_was_lost):
+                    self.context.log(reply.agent, _STATE_LOST)
+                if isinstance(self.ask.who, Buffer):
                     self._unfinished = set(replies.unfinished)
                     self.context.spool.unfinished = {a: self.assignments.id_of(a) for a in replies.unfinished}
                 # A link that went black looks open for a while yet. Closing it spares the next round the same wait.
                 for agent in self.gather.silent & self._fleet.sessions.keys():
                     self._fleet.close(self._fleet.sessions[agent], "it went silent")
 
+    def _assign(self, session: Session) -> None:
+        self._boots[session.name] = session.boot
+        self._fleet.send(session.name, self.assignments.message(session))
+
     def _why_not(self, session: Session) -> str:
+        return self._why_not_selected(session) or self._why_it_sits_out(session)
+
+    def _why_it_sits_out(self, session: Session) -> str:
+        """Of an agent that the job selects."""
+        sits_out = session.standing.sits_out
+        return f"sitting out ({sits_out})" if sits_out and not self._why_not_selected(session) else ""
+
+    def _why_not_selected(self, session: Session) -> str:
         job, standing = self.context.job, session.standing
         if job.dataset not in standing.datasets:
             offered = listing(map(repr, sorted(standing.datasets))) or "none"
             return f"without the dataset {job.dataset!r} ([datasets] in agent.toml has {offered})"
         if job.agents.select and not job.agents.selects(dict(standing.labels)):
             return "outside [agents] select"
-        return standing.sits_out and f"sitting out ({standing.sits_out})"
+        return ""
 
     def _withdraw(self, agent: str, rejected_because: str = "") -> None:
         withdrawal = pb.Withdrawal(assignment=self.assignments.id_of(agent), rejected_because=rejected_because)
@@ -186,7 +212,7 @@ class Exchange:
         if not isinstance(reply.payload.source, bytes):
             return reply
         self._bytes_in_memory += reply.payload.size
-        if self._bytes_in_memory <= _MAX_BYTES_IN_MEMORY:
+        if self._bytes_in_memory <= MAX_BYTES_IN_MEMORY:
             return reply
         path = self.context.spool.new_file()
         path.write_bytes(reply.payload.read())

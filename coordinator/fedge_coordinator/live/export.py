@@ -51,7 +51,8 @@ def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
             f"job {source.id} had no differential privacy, so no epsilon could cover a job that starts from it; "
             "if its data is public, export it as safetensors and name that file in [model] weights"
         )
-    is_same = json.loads(source.settings).get("method", {}).get("name", "fedavg") == job.method.name
+    method = json.loads(source.settings).get("method", {}).get("name", "fedavg")
+    is_same = set(method.split("+")) == set(job.method.name.split("+"))
     state = [STATE_PREFIX + name for name in job.method.inherited if is_same and not job.model.fresh]
     record, blobs = pin_round(store, source, "", folder, state)
     rounds = store.each_record(source.id, 0, record["round"])

@@ -12,7 +12,7 @@ from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
 from fedge.link.identity import Subject
 from fedge.v1.fleet_pb2 import CoordinatorMessage, Result, Standing
-from fedge_coordinator.rounds.gather import Revoked
+from fedge_coordinator.rounds.events import Revoked
 from fedge_coordinator.store.members import MemberStore
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ class Session:
     subject: Subject
     standing: Standing
     version: str
+    # Another for each start of the agent.
+    boot: str = ""
     # Ends with a string, the reason for closing.
     outbox: asyncio.Queue[CoordinatorMessage | str] = field(default_factory=asyncio.Queue)
     # Digests of the small blobs that went inline lately, and so need not again.

@@ -16,7 +16,7 @@ from fedge.worker.process import Worker
 from fedge.worker_messages import Fault, Report, Request, Setup, WorkFailed
 from fedge_coordinator.config import FILE_NAME, Config
 from fedge_coordinator.live.job_log import JobLog
-from fedge_coordinator.rounds.gather import TRIES
+from fedge_coordinator.rounds.attendance import QUICK_TRIES
 from fedge_coordinator.store.jobs import StoredJob
 
 _WORKERS_AT_ONCE = 2
@@ -50,7 +50,7 @@ class LocalWorker:
     ) -> Report:
         """`blobs` are the job's "bundle" and the worker's inputs."""
         self.check_allowed(stored.job().task, stored.hash)
-        tries_left, readable = TRIES, [str(self.find_dataset(dataset))] if dataset else []
+        tries_left, readable = QUICK_TRIES, [str(self.find_dataset(dataset))] if dataset else []
         if readable:
             request = replace(request, options={**request.options, "dataset": readable[0]})
         while True:

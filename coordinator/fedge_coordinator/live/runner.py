@@ -17,8 +17,9 @@ from fedge.blob import INLINE_BYTES, Blob
 from fedge.daemon.logs import about
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
+from fedge.exchange.reply import Replies
+from fedge.exchange.script import Ask, Compute, Computed
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Compute, Computed, Replies
 from fedge.worker_messages import Request
 from fedge_coordinator import metrics
 from fedge_coordinator.live.assignments import JobContext
@@ -27,6 +28,7 @@ from fedge_coordinator.live.fleet import Fleet
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.local_worker import LocalWorker
 from fedge_coordinator.live.spool import Spool
+from fedge_coordinator.rounds.attendance import Attendance
 from fedge_coordinator.rounds.plan import Commit, Plan, Step, plan_job
 from fedge_coordinator.rounds.privacy.budget import Spend, epsilon
 from fedge_coordinator.rounds.privacy.protection import Protection
@@ -60,12 +62,11 @@ class JobRunner:
         self.stored = stored
         # The round in progress; 0 until the first weights are committed.
         self.round = 0
-        # Who has an update in the round that is not committed yet.
-        self._contributors: set[str] = set()
+        self._attendance = Attendance()
         self._with = facilities
         self._exchange: Exchange | None = None
         self._doing, self._trouble = "starting", ""
-        self._tally, self._kept_rounds, self._committed_at = Tally(), dict[str, int](), time.time()
+        self._tally, self._committed_at = Tally(), time.time()
 
     @cached_property
     def job(self) -> Job:
@@ -104,8 +105,12 @@ class JobRunner:
 
     def holds_update_of(self, agent: str) -> bool:
         """Whether an exchange that has closed put this agent's update into the uncommitted round."""
-        gather = self._exchange and self._exchange.gather
-        return agent in self._contributors or bool(gather and gather.is_over and agent in gather.accepted)
+        return agent in self._attendance.answered
+
+    def resting(self) -> dict[str, str]:
+        """Why each agent that rests does. In a secret sample, that would show that it had been drawn."""
+        resting = self._attendance.resting()
+        return {} if resting and self.job.samples_in_secret else resting
 
     async def _play_to_the_end(self) -> tuple[str, str]:
         try:
@@ -133,17 +138,16 @@ class JobRunner:
             self._with.local_worker.find_dataset(name)
         first = store.blobs(job_id, 0, ("bundle", "schema"))
         last, self._committed_at = store.last_commit(job_id) or (None, time.time())
-        self._tally, self._contributors = Tally(), set()
-        self._kept_rounds = store.last_counted(job_id)
+        self._tally, self._attendance = Tally(), Attendance(store.each_record(job_id))
         self._spool = Spool(self._with.spool / job_id)
-        context = JobContext(
-            job_id, self.job, first["bundle"], self._spool, self._kept_rounds, self._contributors, self._note_rejection
-        )
+        context = JobContext(job_id, self.job, first["bundle"], self._spool, self._attendance, self._log)
         if (rules := self.job.privacy).is_differential:
             metrics.EPSILON.labels(self.job.name).set(epsilon(store.spent(job_id).values(), rules.delta))
             metrics.EPSILON_BUDGET.labels(self.job.name).set(rules.epsilon or math.inf)
         protection = Protection(self.job, self._spool.new_file, self._spent_elsewhere)
-        return plan_job(self.job, last, first.get("schema"), self._spool.new_file, protection), context
+        return plan_job(
+            self.job, last, first.get("schema"), self._spool.new_file, protection, self._attendance
+        ), context
 
     def _spent_elsewhere(self) -> list[Spend]:
         return [spend for job_id, spend in self._with.store.spent(self.stored.id).items() if job_id != self.stored.id]
@@ -163,8 +167,6 @@ class JobRunner:
         record = self._tally.record(commit, max(0.0, now - self._committed_at))
         stored = self._with.store.commit(self.stored.id, self.job, commit.checkpoint, record)
         self._committed_at = now
-        self._kept_rounds.update(dict.fromkeys(record["agents"], number))
-        self._contributors.clear()
         if number:
             self._tally = Tally()
             metrics.count_round(self.job.name, record)
@@ -181,18 +183,16 @@ class JobRunner:
         return stored
 
     async def _ask(self, ask: Ask, context: JobContext) -> Replies:
-        self.round = ask.round
+        self.round = ask.work.round
         exchange = Exchange(self._with.fleet, context, ask, self._tally)
         self._check_room(exchange)
         self._exchange, self._trouble = exchange, ""
         try:
-            with self._phase(ask.kind, "combining the replies"):
+            with self._phase(ask.work.kind, "combining the replies"):
                 replies = await exchange.run()
         finally:
             self._exchange = None
-        self._tally.add_rejections(ask.kind, exchange.gather.rejected)
-        if ask.settles_updates:
-            self._contributors |= {reply.agent for reply in replies}
+        self._tally.add_exchange(ask, replies)
         return replies
 
     async def _compute(self, step: Compute) -> Computed:
@@ -208,10 +208,10 @@ class JobRunner:
             return await in_thread(step.collect, report.metrics)
 
     def _check_room(self, exchange: Exchange) -> None:
-        each = exchange.ask.max_reply_bytes if exchange.ask.kind == "train" else 0
+        each = exchange.ask.want.most_bytes if exchange.ask.want.is_bulky else 0
         if each <= INLINE_BYTES and not self._trouble:
             return
-        able = max(len(exchange.candidates()), self.job.agents.min)
+        able = max(len(exchange.candidates()), self.job.quorum())
         cohort = min(able, self.job.agents.per_round or able)
         needed = (cohort + self.job.method.models_written(cohort)) * each + _RESERVE_BYTES
         if (free := shutil.disk_usage(self._with.spool).free + self._spool.used_bytes()) < needed:
@@ -220,8 +220,8 @@ class JobRunner:
                 f"{text.size(free)} is free. Free some space, or lower [agents] per_round"
             )
 
-    def _note_rejection(self, agent: str, reason: str) -> None:
-        self._with.job_log.add(self.stored.id, agent, f"round {self.round}: {reason}", self.round)
+    def _log(self, agent: str, line: str) -> None:
+        self._with.job_log.add(self.stored.id, agent, f"round {self.round}: {line}", self.round)
 
     @contextmanager
     def _phase(self, name: str, doing: str) -> Iterator[None]:

@@ -11,11 +11,14 @@ from typing import Self
 
 from fedge.blob import Blob, BlobWriter
 from fedge.compression import Codec, codec_for, feeds_back, quantiser
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Ask, Script, as_it_is, through
+from fedge.exchange.want import Want, WeightedMean
+from fedge.exchange.who import Buffer
+from fedge.exchange.work import Work
 from fedge.job import Job
 from fedge.methods.base import Outcome
-from fedge.methods.exchange import Ask, Reply, Script, as_it_is, through
 from fedge.tensors import patch
-from fedge.tensors.layout import Layout
 from fedge.tensors.model import Model
 
 # An agent applies each patch in turn, so beyond this many it takes the whole model even if that is larger.
@@ -94,21 +97,29 @@ class Compressing:
         return outcome
 
     def wrap(self, ask: Ask) -> Ask:
-        earlier = {each.round: each for each in ask.earlier.values()}
-        wrapped = {number: self.wrap(each) for number, each in earlier.items()}
-        ask = replace(ask, earlier={agent: wrapped[each.round] for agent, each in ask.earlier.items()})
-        if (model := ask.inputs.get("model")) and self._job.transfer.compression != "none":
+        if self._job.transfer.compression == "none":
+            return ask
+        is_an_update = isinstance(ask.want, WeightedMean)
+        work, who = self._wrap_work(ask.work, is_an_update), ask.who
+        if isinstance(who, Buffer):
+            by_round = {each.round: each for each in who.earlier.values()}
+            wrapped = {number: self._wrap_work(each, is_an_update) for number, each in by_round.items()}
+            who = replace(who, earlier={agent: wrapped[each.round] for agent, each in who.earlier.items()})
+        return Ask(work, who, self._unpacking(ask) if "codec" in work.options else ask.want)
+
+    def _wrap_work(self, work: Work, is_an_update: bool) -> Work:
+        if model := work.inputs.get("model"):
             self._is_model_shared, downlink = True, self.downlink
-            ask = replace(ask, patch_from=cache(lambda held: downlink.between(held, model.digest)))
-        if ask.kind == "train" and (codec := codec_for(self._job, self._job.method, ask.round, "up")):
-            return self._with_compressed_replies(ask, codec, self._model.layout)
-        return ask
+            work = replace(work, patch_from=cache(lambda held: downlink.between(held, model.digest)))
+        codec = codec_for(self._job, self._job.method, work.round, "up") if is_an_update else None
+        return work.adding(options={"codec": codec}) if codec else work
 
-    def _with_compressed_replies(self, ask: Ask, codec: Codec, layout: Layout) -> Ask:
-        def check(reply: Reply) -> Reply:
+    def _unpacking(self, ask: Ask) -> Want:
+        layout = self._model.layout
+
+        def unpack(reply: Reply) -> Reply:
             patch.check_is_one(layout, reply.payload)
-            whole = patch.apply(layout, ask.inputs_of(reply.agent)["model"], reply.payload)
-            return ask.check(replace(reply, payload=Blob.write(whole, self._new_file())))
+            whole = patch.apply(layout, ask.work_of(reply.agent).inputs_of(reply.agent)["model"], reply.payload)
+            return replace(reply, payload=Blob.write(whole, self._new_file()))
 
-        options = {**ask.options, "codec": codec}
-        return replace(ask, options=options, max_reply_bytes=patch.most_bytes(layout), check=check)
+        return replace(ask.want.checking_first(unpack), most_bytes=patch.most_bytes(layout))

@@ -1,128 +1,64 @@
-"""One exchange as a state machine: whom to invite, how long to wait, and when it counts.
+"""One exchange as a state machine: how long to wait for those who were invited, and when it is over.
 
 It does no I/O and reads no clock. A driver feeds it events with the time, calls again with Tick at `wake_at`,
 and carries out the actions. An event costs constant time, except one that invites or closes.
 """
 
 import math
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection
 
-from fedge.job import Job
-from fedge.methods.exchange import Ask, Replies, Reply
-from fedge.privacy import MASKING
-from fedge.seeds import derive_seed
+from fedge.exchange.reply import Replies, Reply
+from fedge.exchange.script import Ask
+from fedge.settings.job import JobSettings
 from fedge.text import count, duration, listing
+from fedge_coordinator.rounds import events
+from fedge_coordinator.rounds.attendance import QUICK_TRIES, Attendance, Failure, by_reason
+from fedge_coordinator.rounds.events import Action, Cause, Event
 
-TRIES = 3
-ASK_AGAIN_SECONDS = 5.0
-
-
-@dataclass(frozen=True, slots=True)
-class Available:
-    agents: Collection[str]
-
-
-@dataclass(frozen=True, slots=True)
-class Unavailable:
-    """The agent cannot be invited now. Work that it already holds is still awaited."""
-
-    agent: str
+# An agent with no step for `stall` is left out once it has taken so many times as long as the slowest other.
+_STALLED_FACTOR = 10
+# In one exchange. After one, it may yet deliver what it had saved.
+_MOST_RESTARTS = 2
+# When so many have failed and none has succeeded, there is no need to ask the rest of a large fleet.
+_CONCLUSIVE_FAILURES = 30
 
 
-@dataclass(frozen=True, slots=True)
-class Alive:
-    agent: str
-    progress: str | None = None
+class Gather(ABC):
+    """A subclass decides whom to invite."""
 
-
-@dataclass(frozen=True, slots=True)
-class Delivered:
-    reply: Reply
-
-
-@dataclass(frozen=True, slots=True)
-class Failed:
-    agent: str
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Declined:
-    agent: str
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Revoked:
-    agent: str
-
-
-@dataclass(frozen=True, slots=True)
-class Tick:
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Invite:
-    agents: list[str]
-
-
-@dataclass(frozen=True, slots=True)
-class Reject:
-    agent: str
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Close:
-    replies: Replies
-
-
-@dataclass(frozen=True, slots=True)
-class GiveUp:
-    reason: str
-
-
-Event = Available | Unavailable | Alive | Delivered | Failed | Declined | Revoked | Tick
-Action = Invite | Reject | Close | GiveUp
-
-_NOUNS = {"train": "updates", "evaluate": "evaluations", "describe": "descriptions", MASKING: "masked replies"}
-
-
-class Gather:
-    def __init__(self, job: Job, ask: Ask) -> None:
-        self._rules, self._noun = job.agents, _NOUNS.get(ask.kind, "replies")
-        self._cohort = ask.most or (job.agents.per_round if ask.sampled else None) or math.inf
-        self._rank: Callable[[str], int] = lambda agent: derive_seed(job.seed, "cohort", ask.round, agent)
-        self._ask = ask
-        self._grace = 0 if ask.is_asynchronous else job.agents.grace
-        self.quorum = ask.quorum or job.agents.min
+    def __init__(self, job: JobSettings, ask: Ask, attendance: Attendance) -> None:
+        self._rules, self._ask, self._attendance = job.agents, ask, attendance
+        attendance.note_exchange(ask.work.round)
+        self._quorum, self._grace, self._most = ask.who.quorum, job.agents.grace, math.inf
         self.is_over = False
         # An invited agent is in exactly one of working, silent and accepted. Working is ordered by last sign of life.
         self.working: dict[str, float] = {}
         self.silent: set[str] = set()
         self.accepted: dict[str, Reply] = {}
-        # Why each agent that was invited does not count.
+        # Why each agent that was invited, or would have been, does not count.
         self.rejected: dict[str, str] = {}
-        self._available: set[str] = set()
-        self._invitable: set[str] = set()
-        # Available, but not among the Ask's `only`.
-        self._bystanders: set[str] = set()
-        self._resting_until: dict[str, float] = {}
+        self._failed: dict[str, Cause] = {}
+        self._available, self._revoked = set[str](), set[str]()
+        self._sitting_out: dict[str, str] = {}
+        self._invited_at: dict[str, float] = {}
         self._progress: dict[str, str] = {}
-        self._try_of: dict[str, int] = {}
-        self._failed_tries = 0
+        self._restarts, self._missed_deadlines = Counter[str](), Counter[str]()
+        self._slowest = 0.0
         self._deadline = self._grace_end = math.inf
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self.is_over:
             return []
+        self._attendance.now = now
         actions = self._note(event, now)
-        self._pass_time(now)
-        actions += self._close_if_done(now)
-        actions += [] if self.is_over else self._fill_quorum(now)
-        return actions if self.is_over or self.working else actions + self._end_short()
+        self._notice_silence(now)
+        for step in (self._close_if_done, self._pass_deadline, self._go_on):
+            actions += [] if self.is_over else step(now)
+        if self._rules.deadline and self.working and self._deadline == math.inf:
+            self._deadline = now + self._rules.deadline
+        return actions
 
     def awaits(self, agent: str) -> bool:
         return not self.is_over and (agent in self.working or agent in self.silent)
@@ -130,19 +66,33 @@ class Gather:
     @property
     def wake_at(self) -> float:
         quietest = next(iter(self.working.values()), math.inf) + self._rules.patience
-        return min(quietest, self._deadline, self._grace_end, next(iter(self._resting_until.values()), math.inf))
+        return min(quietest, self._deadline, self._grace_end)
 
     def reason(self, now: float) -> str:
         """What is awaited, in a sentence."""
+        return f"{self._tally()}; waiting for {listing((self._awaited(a, now) for a in sorted(self.working)), 3, '; ')}"
+
+    @abstractmethod
+    def _go_on(self, now: float) -> list[Action]:
+        """After each event that did not end the exchange."""
+
+    @abstractmethod
+    def _arrive(self, agents: Collection[str]) -> None: ...
+
+    @abstractmethod
+    def _reconsider(self, agent: str) -> None:
+        """It has left, or failed, or can no longer be counted on."""
+
+    @abstractmethod
+    def _has_untried_agents(self) -> bool: ...
+
+    def _tally(self) -> str:
         invited = len(self.accepted) + len(self.working) + len(self.silent)
-        tally = f"{len(self.accepted)} of {max(invited, self.quorum)} {self._noun} in"
-        if self.working:
-            return f"{tally}; waiting for {listing((self._awaited(a, now) for a in sorted(self.working)), 3, '; ')}"
-        ready = len(self.accepted) + len(self._invitable)
-        parts = [tally] if invited else []
-        parts.append(f"waiting for {count(self.quorum - ready, 'more agent')} ({self.quorum} needed, {ready} ready)")
-        parts += [f"{listing(sorted(self.silent))} went silent"] if self.silent else []
-        return "; ".join(parts + ([self._reasons()] if self.rejected else []))
+        return f"{len(self.accepted)} of {max(invited, self._quorum)} {self._ask.want.noun} in"
+
+    def _waiting_for_more(self, ready: int) -> str:
+        needed = self._ask.who.quorum
+        return f"waiting for {count(needed - ready, 'more agent')} ({needed} needed, {ready} ready)"
 
     def _awaited(self, agent: str, now: float) -> str:
         if (quiet := now - self.working[agent]) > self._rules.patience / 2:
@@ -151,134 +101,176 @@ class Gather:
 
     def _note(self, event: Event, now: float) -> list[Action]:
         match event:
-            case Available(agents):
-                if (only := self._ask.only) is not None:
-                    self._bystanders.update(agent for agent in agents if agent not in only)
-                    agents = [agent for agent in agents if agent in only]
-                self._available.update(agents)
-                for agent in agents:
-                    self._resting_until.pop(agent, None)
-                    self._offer(agent)
-            case Unavailable(agent):
-                self._available.discard(agent)
-                self._invitable.discard(agent)
-                self._bystanders.discard(agent)
-            case Alive(agent, progress) if self.awaits(agent):
-                self._unseat(agent)
-                self.working[agent] = now
-                if progress is not None:
-                    self._progress[agent] = progress
-            case Delivered(reply) if self.awaits(reply.agent):
+            case events.Available(agents, sitting_out):
+                self._arrive(agents)
+                self._sitting_out |= sitting_out
+                for agent in self._sitting_out.keys() & agents:
+                    del self._sitting_out[agent]
+            case events.Unavailable(agent, reason):
+                self._leave(agent)
+                self._sitting_out |= {agent: reason} if reason else {}
+            case events.Alive(agent, progress, is_stalled) if self.awaits(agent):
+                self._hear_from(agent, now)
+                self._progress |= {} if progress is None else {agent: progress}
+                return self._leave_out_if_stuck(agent, now) if is_stalled else []
+            case events.Restarted(agent) if self.awaits(agent):
+                self._hear_from(agent, now)
+                self._restarts[agent] += 1
+                if self._restarts[agent] % _MOST_RESTARTS == 0:
+                    reason = f"it restarted {count(self._restarts[agent], 'time')} without finishing its work"
+                    return self._reject(agent, reason, Cause.DEVICE, now)
+            case events.Delivered(reply) if self.awaits(reply.agent):
                 self._unseat(reply.agent)
                 self.accepted[reply.agent] = reply
-            case Failed(agent, reason) if self.awaits(agent):
-                return [self._reject(agent, reason)]
-            case Declined(agent, reason) if self.awaits(agent):
-                self._unseat(agent)
-                self.rejected[agent] = f"declined: {reason}"
-                self._resting_until[agent] = now + ASK_AGAIN_SECONDS
-            case Revoked(agent):
-                self._note(Unavailable(agent), now)
+                self._slowest = max(self._slowest, now - self._invited_at[reply.agent])
+            case events.Failed(agent, reason, cause) if self.awaits(agent):
+                return self._reject(agent, reason, cause, now)
+            case events.Declined(agent, reason) if self.awaits(agent):
+                self._fail(agent, f"declined: {reason}", Cause.DECLINED, now)
+            case events.Revoked(agent):
                 if self.awaits(agent) or agent in self.accepted:
                     self._unseat(agent)
                     self.rejected[agent] = "revoked"
+                self._revoked.add(agent)
+                self._leave(agent)
+                self._attendance.forget(agent)
         return []
 
-    def _pass_time(self, now: float) -> None:
+    def _hear_from(self, agent: str, now: float) -> None:
+        self.working.pop(agent, None)
+        self.working[agent] = now
+        if agent in self.silent:
+            self.silent.remove(agent)
+            self._reconsider(agent)
+
+    def _leave(self, agent: str) -> None:
+        self._available.discard(agent)
+        if not self.awaits(agent):
+            self._reconsider(agent)
+
+    def _leave_out_if_stuck(self, agent: str, now: float) -> list[Action]:
+        self._reconsider(agent)
+        taken = now - self._invited_at[agent]
+        if len(self.accepted) < max(self._quorum, 1) or taken < _STALLED_FACTOR * self._slowest:
+            return []
+        reason = f"it showed no step for {duration(self._rules.stall)}, and took over ten times as long as the others"
+        return self._reject(agent, reason, Cause.DEVICE, now)
+
+    def _notice_silence(self, now: float) -> None:
         while self.working and next(iter(self.working.values())) + self._rules.patience <= now:
             agent = next(iter(self.working))
-            self._unseat(agent)
+            del self.working[agent]
             self.silent.add(agent)
-        while self._resting_until and next(iter(self._resting_until.values())) <= now:
-            agent = next(iter(self._resting_until))
-            del self._resting_until[agent]
-            self._offer(agent)
+            self._reconsider(agent)
 
     def _close_if_done(self, now: float) -> list[Action]:
         actions: list[Action] = []
-        if len(self.accepted) >= self.quorum:
+        if self._invited_at and len(self.accepted) >= self._quorum:
             if self._grace is not None:
                 self._grace_end = min(self._grace_end, now + self._grace)
-            if self.working and now < min(self._grace_end, self._deadline):
+            if self.working and now < min(self._grace_end, self._deadline) and len(self.accepted) < self._most:
                 return []
-            actions += [self._reject(agent, reason) for agent, reason in self._ask.screen(self.accepted).items()]
-        if len(self.accepted) < self.quorum:
-            self._grace_end = math.inf
-            return actions
-        self._finish()
-        replies = Replies(self.accepted[agent] for agent in sorted(self.accepted))
-        if self._ask.is_asynchronous:
-            replies.unfinished = tuple(self.working)
-        else:
-            self.rejected |= dict.fromkeys(self.working, "too slow for the job's grace or deadline")
-        return [*actions, Close(replies)]
-
-    def _end_short(self, still_working: Collection[str] = ()) -> list[Action]:
-        if not self._ask.may_end_short:
-            return []
-        present = {*self.accepted, *still_working, *self._bystanders, *self._invitable.difference(self.rejected)}
-        if len(present) < self._rules.min:
-            return []
-        self.rejected = dict.fromkeys((self._ask.only or present) - present, "it left in mid-round") | self.rejected
-        self._finish()
-        replies = Replies()
-        replies.present = frozenset(present)
-        return [Close(replies)]
-
-    def _finish(self) -> None:
-        self.is_over = True
-        self.rejected |= dict.fromkeys(self.silent, f"silent for over {duration(self._rules.patience)}")
-        self.rejected = {agent: reason for agent, reason in self.rejected.items() if agent not in self.accepted}
-
-    def _fill_quorum(self, now: float) -> list[Action]:
-        missed_deadline = now >= self._deadline and bool(self.working)
-        if now >= self._deadline:
-            # That try is over, but its work goes on into the next one rather than start again.
-            self._failed_tries += missed_deadline
-            self._deadline = math.inf
-            self.rejected |= dict.fromkeys(self.working, "missed the deadline")
-        counted_on = len(self.accepted) + len(self.working)
-        if self._failed_tries >= TRIES and (missed_deadline or counted_on + len(self.silent) < self.quorum):
-            if short := self._end_short(() if missed_deadline else self.working):
-                return short
-            self.is_over = True
-            return [GiveUp(f"{TRIES} tries ended with too few valid {self._noun}: {self._reasons()}")]
-        can_invite = counted_on < self.quorum <= counted_on + len(self._invitable)
-        actions: list[Action] = [self._invite(self._cohort - counted_on, now)] if can_invite else []
-        if self._rules.deadline and self.working and (can_invite or self._deadline == math.inf):
-            self._deadline = now + self._rules.deadline
+            for agent, reason in self._ask.want.screen(self.accepted).items():
+                actions += self._reject(agent, reason, Cause.REPLY, now)
+            if not self.is_over and len(self.accepted) >= self._quorum:
+                return [*actions, self._close(now)]
+        self._grace_end = math.inf
         return actions
 
-    def _invite(self, room: float, now: float) -> Invite:
-        chosen = sorted(self._invitable)
-        if room < len(chosen):
-            earlier, last = self._ask.earlier, self._ask.last_resort.union(self.rejected)
-            chosen.sort(key=lambda agent: (agent in last, agent not in earlier, self._rank(agent)))
-            del chosen[int(room) :]
-        self._invitable.difference_update(chosen)
-        for agent in chosen:
-            self.working[agent], self._try_of[agent] = now, self._failed_tries + 1
-        return Invite(chosen)
+    def _pass_deadline(self, now: float) -> list[Action]:
+        """That try is over, but its work goes on into the next one rather than start again."""
+        if now < self._deadline:
+            return []
+        self._deadline, actions = math.inf, []
+        for agent in list(self.working):
+            self._missed_deadlines[agent] += 1
+            self.rejected[agent] = "missed the deadline"
+            self._reconsider(agent)
+            if self._missed_deadlines[agent] % QUICK_TRIES == 0:
+                reason = f"missed the deadline of {duration(self._rules.deadline or 0)} {QUICK_TRIES} times"
+                actions += self._reject(agent, reason, Cause.DEADLINE, now)
+        return actions
 
-    def _reject(self, agent: str, reason: str) -> Reject:
+    def _invite(self, agents: Collection[str], now: float) -> None:
+        for agent in agents:
+            self.working[agent] = self._invited_at[agent] = now
+        self._deadline = math.inf
+
+    def _reject(self, agent: str, reason: str, cause: Cause, now: float) -> list[Action]:
+        if self.is_over:
+            return []
+        self._fail(agent, reason, cause, now)
+        rejection = events.Reject(agent, reason)
+        return [rejection, self._give_up()] if self._is_hopeless(agent) else [rejection]
+
+    def _fail(self, agent: str, reason: str, cause: Cause, now: float) -> None:
         self._unseat(agent)
+        # A reply that was rejected took no longer than a sound one would have.
+        was_the_last = cause != Cause.REPLY and (self.accepted or not self.working)
+        held_up = max(0, now - self._invited_at[agent] - self._slowest) if was_the_last else 0
+        self._note_failure(agent, reason, cause, held_up)
+        self._failed[agent] = cause
+        self._reconsider(agent)
+
+    def _note_failure(self, agent: str, reason: str, cause: Cause, held_up: float) -> None:
         self.rejected[agent] = reason
-        # Many agents failing in one try make one failed try, and the next starts without waiting for the slow.
-        self._failed_tries = max(self._failed_tries, self._try_of[agent])
-        self._offer(agent)
-        return Reject(agent, reason)
+        failure = Failure(
+            reason, cause, self._ask.work.round, self._attendance.now, held_up, self._ask.want.is_optional
+        )
+        self._attendance.note_failure(agent, failure)
+
+    @property
+    def _have_many_failed(self) -> bool:
+        return not self.accepted and len(self._failed) >= _CONCLUSIVE_FAILURES
+
+    def _is_hopeless(self, agent: str) -> bool:
+        """Whether the work has failed on every device, in a way that waiting would not mend."""
+        is_conclusive = self._have_many_failed
+        if self.accepted or not (is_conclusive or self._attendance.failure_of(agent).tries >= QUICK_TRIES):
+            return False
+        if any(other not in self._failed for other in self.working) or (
+            self._has_untried_agents() and not is_conclusive
+        ):
+            return False
+        # Data that has been read before may well come back.
+        lasting = {Cause.CODE, Cause.REPLY, *([Cause.DEVICE] if self._ask.work.round <= 1 else [])}
+        causes = [cause for cause in self._failed.values() if cause != Cause.DECLINED]
+        return lasting.issuperset(causes) and (is_conclusive or len(causes) > len(self._sound_but_away()))
+
+    def _sound_but_away(self) -> set[str]:
+        return self._attendance.have_counted - self._available - self.accepted.keys()
+
+    def _give_up(self) -> events.GiveUp:
+        self.is_over = True
+        return events.GiveUp(
+            f"too few valid {self._ask.want.noun} came, however often they were asked for: {self._reasons()}"
+        )
+
+    def _close(self, now: float) -> events.Close:
+        self.is_over = True
+        for agent in self.silent:
+            reason, quiet = f"silent for over {duration(self._rules.patience)}", self._rules.patience
+            held_up = min(max(0, now - self._invited_at[agent] - self._slowest), quiet) / len(self.silent)
+            self._note_failure(agent, reason, Cause.LINK, held_up)
+        replies = Replies(self.accepted[agent] for agent in sorted(self.accepted))
+        self._leave_behind(replies)
+        replies.absent = self.rejected = {a: why for a, why in self.rejected.items() if a not in self.accepted}
+        replies.faults = {agent: why for agent, why in self.rejected.items() if agent in self._failed}
+        for agent in self.accepted:
+            self._attendance.note_reply(agent, self._ask.work_of(agent), self._ask.want.is_optional)
+        if not self._ask.want.is_optional:
+            still_there = {agent: why for agent, why in self.rejected.items() if agent not in self._revoked}
+            self._attendance.note_absent(self._sitting_out | still_there)
+        return events.Close(replies)
+
+    def _leave_behind(self, replies: Replies) -> None:
+        """Those who are still working when it closes."""
+        self.rejected |= dict.fromkeys(self.working, "too slow for the job's grace or deadline")
 
     def _unseat(self, agent: str) -> None:
         self.working.pop(agent, None)
         self.silent.discard(agent)
         self.accepted.pop(agent, None)
 
-    def _offer(self, agent: str) -> None:
-        if agent in self._available and not self.awaits(agent) and agent not in self.accepted:
-            self._invitable.add(agent)
-
     def _reasons(self) -> str:
-        agents_by_reason: dict[str, list[str]] = {}
-        for agent in sorted(self.rejected.keys() - self.accepted.keys()):
-            agents_by_reason.setdefault(self.rejected[agent], []).append(agent)
-        return listing((f"{listing(agents)}: {reason}" for reason, agents in agents_by_reason.items()), 3, "; ")
+        return by_reason({agent: why for agent, why in self.rejected.items() if agent not in self.accepted})

@@ -1,63 +1,75 @@
-"""An exchange that asks each agent once, and closes with whatever comes: a step of a secure sum, or a secret sample."""
+"""Exchanges that ask each agent once, and close with whatever comes."""
 
-import math
+from collections.abc import Collection
 
-from fedge.job import Job
-from fedge.methods.exchange import Ask, Replies
-from fedge.text import count
-from fedge_coordinator.rounds.gather import Action, Close, Gather, Invite, Reject
-
-
-def gather_for(job: Job, ask: Ask) -> Gather:
-    return (Once if ask.is_once else Gather)(job, ask)
+from fedge.exchange.script import Ask
+from fedge.exchange.who import BestEffort, SameCohort, SecretDraw
+from fedge.settings.job import JobSettings
+from fedge_coordinator.rounds.attendance import Attendance
+from fedge_coordinator.rounds.events import Action, Cause, Invite
+from fedge_coordinator.rounds.gather import Gather
 
 
-class Once(Gather):
-    """It asks the Ask's `only`, even those who are reconnecting. Else it waits for a quorum to `draw` from."""
+class _Once(Gather):
+    _has_asked = False
 
-    def __init__(self, job: Job, ask: Ask) -> None:
-        super().__init__(job, ask)
-        self._has_asked, self._faults = False, dict[str, str]()
+    def _arrive(self, agents: Collection[str]) -> None:
+        self._available.update(agents)
+
+    def _reconsider(self, agent: str) -> None:
+        pass
+
+    def _has_untried_agents(self) -> bool:
+        return False
+
+    def _ask_all(self, agents: Collection[str], now: float) -> list[Action]:
+        """One that is reconnecting is awaited too, and gets its work when it is back."""
+        self._has_asked = True
+        self._invite(agents := sorted(agents), now)
+        return [Invite([agent for agent in agents if agent in self._available])]
+
+    def _close_if_idle(self, now: float) -> list[Action]:
+        return [self._close(now)] if self._has_asked and not self.working else []
+
+
+class AskingOnce(_Once):
+    def __init__(self, job: JobSettings, ask: Ask, who: BestEffort, attendance: Attendance) -> None:
+        super().__init__(job, ask, attendance)
+        self._who = who
+        # Leaving out the slow would only make it fall short.
+        self._grace = None if isinstance(who, SameCohort) else self._grace
+
+    def _go_on(self, now: float) -> list[Action]:
+        actions = [] if self._has_asked else self._ask_all(self._who.agents if self._quorum else self._at_hand(), now)
+        return actions + self._close_if_idle(now)
+
+    def _at_hand(self) -> list[str]:
+        online = self._who.agents & self._available
+        return [agent for agent in online if not self._attendance.rests(agent, self._ask.want.is_optional)]
+
+    def _is_hopeless(self, agent: str) -> bool:
+        return len(self._failed) == len(self._who.agents) and super()._is_hopeless(agent)
+
+
+class Drawing(_Once):
+    """Who rests has no bearing on the draw, and a draw is never repeated, whatever comes of it."""
+
+    def __init__(self, job: JobSettings, ask: Ask, who: SecretDraw, attendance: Attendance) -> None:
+        super().__init__(job, ask, attendance)
+        self._who, self._quorum = who, 0
 
     def reason(self, now: float) -> str:
-        if not self._ask.draw:
-            return super().reason(now) if self.working else f"starting a secure sum again; {self._reasons()}"
-        if self._has_asked:
-            return "training; who takes part is secret"
-        ready = len(self._invitable)
-        return f"waiting for {count(self.quorum - ready, 'more agent')} ({self.quorum} needed, {ready} ready)"
+        return "training; who takes part is secret" if self._has_asked else self._waiting_for_more(len(self._available))
 
-    def _close_if_done(self, now: float) -> list[Action]:
-        actions = [] if self._has_asked else self._ask_all(now)
-        is_enough = len(self.accepted) >= self.quorum or self._ask.draw
-        if self._has_asked and is_enough and self._grace is not None:
-            self._grace_end = min(self._grace_end, now + self._grace)
-        if not self._has_asked or (self.working and now < min(self._grace_end, self._deadline)):
-            return actions
-        # What is tried again at once would only be declined again.
-        if self._resting_until and not is_enough:
-            self._deadline = self._grace_end = math.inf
-            return actions
-        self._finish()
-        self.rejected |= dict.fromkeys(self.working, "too slow for the job's grace or deadline")
-        replies = Replies(self.accepted[agent] for agent in sorted(self.accepted))
-        # A drawn agent that declines is not asked again, so that too is worth telling.
-        self._faults |= {agent: self.rejected[agent] for agent in self._resting_until if self._ask.draw}
-        replies.faults = self._faults
-        return [*actions, Close(replies)]
+    def _go_on(self, now: float) -> list[Action]:
+        if self._has_asked or len(self._available) < self._who.quorum:
+            return self._close_if_idle(now)
+        drawn = set(self._who.draw(sorted(self._available)))
+        for agent in (resting := set(filter(self._attendance.rests, drawn))):
+            failure = self._attendance.failure_of(agent)
+            self.rejected[agent] = failure.reason
+            self._failed |= {} if failure.cause == Cause.LINK else {agent: failure.cause}
+        return self._ask_all(drawn - resting, now) + self._close_if_idle(now)
 
-    def _ask_all(self, now: float) -> list[Action]:
-        if self._ask.draw and len(self._invitable) < self.quorum:
-            return []
-        chosen = sorted(self._ask.draw(sorted(self._invitable)) if self._ask.draw else self._ask.only or ())
-        self._has_asked, self._deadline = True, now + (self._rules.deadline or math.inf)
-        for agent in chosen:
-            self.working[agent], self._try_of[agent] = now, 1
-        return [Invite([agent for agent in chosen if agent in self._available])]
-
-    def _reject(self, agent: str, reason: str) -> Reject:
-        self._faults[agent] = reason
-        return super()._reject(agent, reason)
-
-    def _fill_quorum(self, now: float) -> list[Action]:
-        return []
+    def _is_hopeless(self, agent: str) -> bool:
+        return False

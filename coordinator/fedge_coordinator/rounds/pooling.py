@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fedge import scores
-from fedge.methods.exchange import Reply
+from fedge.exchange.reply import Reply
 
 Metrics = dict[str, float | None]
 
@@ -32,8 +32,3 @@ def pool_evaluations(replies: Sequence[Reply]) -> Metrics:
         changed |= scores.changed(statistics, reply.metrics)
         scores.add_to(total, statistics)
     return pool_metrics(replies) | {name: v for name, v in scores.metrics(total).items() if name not in changed}
-
-
-def check_evaluation(reply: Reply) -> Reply:
-    scores.decode(reply.payload.read())
-    return reply

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedge.exchange.reply import Replies
+from fedge.exchange.script import Ask
+from fedge_coordinator.rounds.attendance import Stamp
 from fedge_coordinator.rounds.plan import Commit
 from fedge_coordinator.rounds.pooling import pool_metrics
 
 # Each of these would tell who, or how many, were in a secret sample.
-_SECRET = {"agents": [], "rejected": [], "bytes_up": 0, "bytes_down": 0, "time": {}, "sites": {}}
+_SECRET = {"agents": [], "rejected": [], "bytes_up": 0, "bytes_down": 0, "time": {}, "sites": {}, "work": []}
 
 
 @dataclass
@@ -17,13 +20,18 @@ class Tally:
 
     bytes_up: int = 0
     bytes_down: int = 0
-    rejected: dict[str, str] = field(default_factory=dict)
     # Combining the replies, and saving the round before.
     coordinator_seconds: float = 0.0
+    _rejected: dict[str, str] = field(default_factory=dict)
+    _rejected_optional: dict[str, str] = field(default_factory=dict)
+    _lost_state: set[str] = field(default_factory=set)
 
-    def add_rejections(self, kind: str, reasons: Mapping[str, str]) -> None:
-        for agent, reason in reasons.items():
-            self.rejected.setdefault(agent, reason if kind == "train" else f"in {kind}: {reason}")
+    def add_exchange(self, ask: Ask, replies: Replies) -> None:
+        if ask.want.is_optional:
+            self._rejected_optional |= {agent: f"in {ask.work.kind}: {why}" for agent, why in replies.absent.items()}
+        else:
+            self._rejected |= replies.absent
+            self._lost_state.update(reply.agent for reply in replies if reply.state_was_lost)
 
     def record(self, commit: Commit, seconds: float) -> dict[str, Any]:
         sites: dict[str, dict[str, Any]] = {
@@ -39,16 +47,19 @@ class Tally:
             site = sites.setdefault(evaluation.agent, {"metrics": {}})
             site["test_samples"] = evaluation.samples
             site["metrics"] |= pool_metrics([evaluation])
+        rejected = self._rejected_optional | {a: why for a, why in self._rejected.items() if a not in commit.stamps}
         record = {
             "round": commit.checkpoint.round,
             "seconds": round(seconds, 6),
             "agents": [agent for update in commit.updates for agent in update.agents],
-            "rejected": [{"agent": agent, "reason": reason} for agent, reason in sorted(self.rejected.items())],
+            "rejected": [{"agent": agent, "reason": reason} for agent, reason in sorted(rejected.items())],
             "metrics": commit.metrics,
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,
             "time": self._split(commit, seconds),
             "sites": sites,
+            "work": _by_stamp(commit.stamps),
+            **({"lost_state": sorted(self._lost_state)} if self._lost_state else {}),
             **({"method": commit.details} if commit.details else {}),
             **({"privacy": commit.privacy} if commit.privacy else {}),
         }
@@ -67,3 +78,10 @@ class Tally:
             parts[name] = round(max(0, min(part, seconds)), 4)
             seconds -= parts[name]
         return parts
+
+
+def _by_stamp(stamps: Mapping[str, Stamp]) -> list[dict[str, Any]]:
+    agents: dict[Stamp, list[str]] = {}
+    for agent, stamp in stamps.items():
+        agents.setdefault(stamp, []).append(agent)
+    return [{"round": stamp.round, "digest": stamp.digest, "agents": names} for stamp, names in agents.items()]

@@ -9,7 +9,12 @@ from typing import Any
 from fedge import facts
 from fedge.blob import Blob
 from fedge.errors import FedgeError
-from fedge.methods.exchange import Ask, Compute, Computed, Reply, Script
+from fedge.exchange.named_sums import Descriptions
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Ask, Compute, Computed, Script
+from fedge.exchange.who import Sample
+from fedge.exchange.work import DESCRIBE, Work
+from fedge.job import Job
 from fedge.tensors.layout import BadPayload
 from fedge.tensors.model import Model
 
@@ -18,15 +23,17 @@ INITIALISE = "initialise"
 _MOST_INPUT_FORMS = 4
 
 
-def agree_on_schema() -> Script[tuple[Blob, list[str]]]:
+def agree_on_schema(job: Job) -> Script[tuple[Blob, list[str]]]:
     """The schema, and the agents that it is from."""
-    ask = Ask("describe", 0, max_reply_bytes=facts.MAX_BYTES, check=_check_description, sampled=False)
+    everyone = Sample(job.quorum(), in_turns=job.method.is_asynchronous)
+    ask = Ask(Work(DESCRIBE, 0), everyone, Descriptions())
     descriptions = _descriptions(replies := (yield ask))
     roster = [agent for reply in replies for agent in reply.agents]
     pooled = facts.pool({agent: description["facts"] for agent, description in descriptions.items()})
     if pooled is not None:
         # Reading the data may take the pooled facts, so the shape of an input is asked for only now.
-        descriptions = _descriptions((yield replace(ask, inputs={"schema": _schema(pooled)}, sampled=True)))
+        work, cohort = ask.work.adding({"schema": _schema(pooled)}), replace(everyone, most=job.agents.per_round)
+        descriptions = _descriptions((yield Ask(work, cohort, ask.want)))
     shapes = [description["input"] for description in descriptions.values() if description["input"]]
     distinct = [shape for place, shape in enumerate(shapes[:100]) if shape not in shapes[:place]]
     return _schema(pooled, *sorted(distinct, key=shapes.count, reverse=True)[:_MOST_INPUT_FORMS]), roster
@@ -51,12 +58,3 @@ def _schema(pooled: Any, example: Any = None, *rarer: Any) -> Blob:
 
 def _descriptions(replies: Sequence[Reply]) -> dict[str, Any]:
     return {reply.agent: json.loads(reply.payload.read()) for reply in replies}
-
-
-def _check_description(reply: Reply) -> Reply:
-    try:
-        description = json.loads(reply.payload.read())
-        _ = description["input"], facts.pool({reply.agent: description["facts"]})
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        raise FedgeError("what its describe() returned cannot be pooled") from None
-    return reply

@@ -102,7 +102,8 @@ class AdminService(RegistryCalls):
 
     @allow("viewer")
     async def ListAgents(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
-        return document(await in_thread(views.agents, self._coordinator))
+        resting = {runner.stored.name: runner.resting() for runner in self._coordinator.scheduler.runners.values()}
+        return document(await in_thread(views.agents, self._coordinator, resting))
 
     @allow("admin")
     async def ListPeople(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
@@ -152,9 +153,9 @@ class AdminService(RegistryCalls):
         stored = await asyncio.shield(self._coordinator.scheduler.order(verb, request.job, caller.name, rounds))
         return _job_document(await self._view(stored, latest=_latest(request)))
 
-    def _live(self, stored: StoredJob) -> tuple[str, str] | None:
+    def _live(self, stored: StoredJob) -> views.Live | None:
         runner = self._coordinator.scheduler.runners.get(stored.id)
-        return runner.status() if runner else None
+        return views.Live(*runner.status(), runner.resting()) if runner else None
 
     async def _view(self, stored: StoredJob, after: int = 0, latest: int | None = None) -> views.View:
         return await in_thread(views.job, self._coordinator, stored, self._live(stored), after, latest)

@@ -18,7 +18,7 @@ from fedge.v1 import fleet_pb2 as pb
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.live.exchange import Exchange
 from fedge_coordinator.live.fleet import Session
-from fedge_coordinator.rounds.gather import Alive, Declined, Failed
+from fedge_coordinator.rounds.events import Alive, Cause, Declined, Failed
 from fedge_coordinator.services.access import Context, Service, allow, read
 from fedge_coordinator.store.members import AGENT
 
@@ -43,7 +43,7 @@ class FleetService(Service):
             if not first or not first.hello.protocol or first.ByteSize() > _MAX_STANDING_BYTES:
                 raise BadInput(f"a stream starts with a Hello of at most {_MAX_STANDING_BYTES} bytes")
             self._coordinator.registrar.check(caller)
-            session = Session(caller, first.hello.standing, first.hello.version)
+            session = Session(caller, first.hello.standing, first.hello.version, first.hello.boot)
             session.outbox.put_nowait(self._welcome())
             self._fleet.open(session)
             self._coordinator.rollouts.greet(session.name)
@@ -177,14 +177,17 @@ class FleetService(Service):
     def _take_heartbeat(self, agent: str, held: pb.Heartbeat.Held) -> None:
         runner = self._coordinator.scheduler.runners.get(held.job)
         if exchange := self._fleet.awaiting(held.assignment, agent):
-            exchange.feed(Alive(agent, held.progress[:100]))
+            exchange.feed(Alive(agent, held.progress[:100], held.is_stalled))
         # Work of the current round, or of any in an asynchronous job, may be about to be asked for again.
         elif not runner or (runner.round > held.round and not runner.job.method.is_asynchronous):
             self._fleet.send(agent, pb.CoordinatorMessage(withdrawal=pb.Withdrawal(assignment=held.assignment)))
 
     def _take_failure(self, agent: str, failure: pb.Failure) -> None:
         if exchange := self._fleet.awaiting(failure.assignment, agent):
-            exchange.feed((Declined if failure.declined else Failed)(agent, failure.reason[:_MAX_REASON]))
+            reason = failure.reason[:_MAX_REASON]
+            exchange.feed(
+                Declined(agent, reason) if failure.declined else Failed(agent, reason, Cause.of_fault(failure.fault))
+            )
 
     def _take_log(self, agent: str, log: pb.Log) -> None:
         runner = self._coordinator.scheduler.runners.get(log.job)

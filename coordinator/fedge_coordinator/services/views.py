@@ -1,7 +1,8 @@
 """The JSON that `fedge --json` prints. These read the store, so they block."""
 
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from fedge.text import timestamp
 from fedge_coordinator.coordinator import Coordinator
@@ -14,15 +15,23 @@ View = dict[str, Any]
 ENDED = ("completed", "failed", "aborted")
 
 
-def job_summary(coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None) -> View:
-    """`live` is its runner's status, which says more than the store while the job runs."""
-    state, reason = live if live and stored.state == "running" else (stored.state, stored.reason)
+class Live(NamedTuple):
+    """What a job's runner knows, which is more than the store does while the job runs."""
+
+    state: str
+    reason: str
+    resting: Mapping[str, str]
+
+
+def job_summary(coordinator: Coordinator, stored: StoredJob, live: Live | None) -> View:
+    state, reason, resting = live if live and stored.state == "running" else (stored.state, stored.reason, {})
     settings, (number, memo) = json.loads(stored.settings), coordinator.jobs.progress(stored.id) or (0, {})
     return {
         "id": stored.id,
         "name": stored.name,
         "state": state,
         "reason": reason or "starting",
+        "resting": [{"agent": agent, "reason": why} for agent, why in resting.items()],
         "round": number,
         "total_rounds": settings["rounds"],
         "best": memo.get("best"),
@@ -42,7 +51,7 @@ def privacy(coordinator: Coordinator, stored: StoredJob) -> View:
 
 
 def job(
-    coordinator: Coordinator, stored: StoredJob, live: tuple[str, str] | None, after: int = 0, latest: int | None = None
+    coordinator: Coordinator, stored: StoredJob, live: Live | None, after: int = 0, latest: int | None = None
 ) -> View:
     """With the rounds after `after`, or the `latest`. A watcher, who has the others, is sent the summary at the end.
 
@@ -72,8 +81,11 @@ def models(coordinator: Coordinator) -> list[View]:
     return views
 
 
-def agents(coordinator: Coordinator) -> list[View]:
-    return [_agent(coordinator, member) for member in _newest_of_each_name(coordinator) if member.role == AGENT]
+def agents(coordinator: Coordinator, resting: Mapping[str, Mapping[str, str]]) -> list[View]:
+    """`resting` has, for each job's name, why each of its resting agents does."""
+    return [
+        _agent(coordinator, member, resting) for member in _newest_of_each_name(coordinator) if member.role == AGENT
+    ]
 
 
 def people(coordinator: Coordinator) -> list[View]:
@@ -115,13 +127,14 @@ def _newest_of_each_name(coordinator: Coordinator) -> list[Member]:
     return list({member.name: member for member in coordinator.members.all()}.values())
 
 
-def _agent(coordinator: Coordinator, member: Member) -> View:
+def _agent(coordinator: Coordinator, member: Member, resting: Mapping[str, Mapping[str, str]]) -> View:
     session = coordinator.fleet.sessions.get(member.name)
     about = {"datasets": [], "labels": {}, "device": "", "version": ""}
     return {
         "name": member.name,
         "state": "revoked" if member.revoked else "online" if session else "offline",
         "sits_out": session.standing.sits_out if session else "",
+        "resting": "; ".join(f"job {job}: {why[member.name]}" for job, why in resting.items() if member.name in why),
         **(about | (session.about() if session else json.loads(member.about))),
         "last_seen": timestamp(member.last_seen) if member.last_seen and not session else None,
         **_dates(member),

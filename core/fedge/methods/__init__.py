@@ -1,7 +1,7 @@
 """What a method of your own is built from."""
 
+from fedge.exchange.script import Ask, Compute
 from fedge.methods.base import Method, Outcome, Round
-from fedge.methods.exchange import Ask, Compute
 from fedge.methods.fedavg import Aggregation, FedAvg
 from fedge.methods.server_optimizer import ServerOptimizer
 

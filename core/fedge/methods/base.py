@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from fedge.blob import Blob
-from fedge.errors import FedgeError
-from fedge.methods.exchange import Ask, Reply, Script
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Ask, Script
+from fedge.exchange.work import Work
 from fedge.settings.job import JobSettings
 from fedge.settings.runners import NETWORKS
 from fedge.settings.schema import Settings
@@ -18,14 +19,35 @@ from fedge.tensors.model import Model
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fedge.pytorch.training.local import LocalRound
-
 # Given a shared parameter's name and its value now, the term to add to its gradient.
 Correction = Callable[[str, "Tensor"], "Tensor"]
 # Gives each trained tensor's name, with what the coordinator receives less what training gave.
 Errors = Callable[[], Iterable[tuple[str, Array]]]
 # Of the method's tensors, in the file that a device keeps.
 KEPT_PREFIX = "method/"
+
+
+class Local(Protocol):
+    """One round on a device, as a method's other half sees it."""
+
+    # The method's tensors from this device's last round that counted. What it leaves here is kept in turn.
+    kept: dict[str, "Tensor"]
+    # Those of the round's Work.
+    options: Mapping[str, Any]
+    samples: int
+    # The sum of the steps' learning rates; None unless all were plain SGD at one rate.
+    plain_sgd_lr_sum: float | None
+
+    @property
+    def parameters(self) -> dict[str, "Tensor"]:
+        """The shared parameters that train, as they are now."""
+
+    @property
+    def start(self) -> dict[str, "Tensor"]:
+        """Their values in the global model. Read this before training, which is when it is copied."""
+
+    def vector(self, name: str) -> dict[str, "Tensor"]:
+        """The Vector that the coordinator sent as this input, or zeros."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +60,11 @@ class Round:
     training: Ask
     # A new path for a blob that the method writes.
     new_file: Callable[[], Path]
-    # The usual request as it was in an earlier round, with that round's model.
-    training_at: Callable[[int, Model], Ask]
+    # Its work as it was in an earlier round, with that round's model.
+    training_at: Callable[[int, Blob], Work]
     seed: int = 0
+    # How often this round has fallen short and started again.
+    attempt: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +88,8 @@ class Method(Settings):
     inherited: ClassVar[tuple[str, ...]] = ()
     # Patterns added to `[model] private`.
     private: ClassVar[tuple[str, ...]] = ()
+    # The oldest protocol whose agents have its device half as it is now.
+    protocol: ClassVar[int] = 1
     # Whether agents may still be working on earlier rounds.
     is_asynchronous: ClassVar[bool] = False
     # How coarsely `compression = "auto"` may round, in root mean squares of a tensor's change. This default suits
@@ -84,13 +110,13 @@ class Method(Settings):
 
     @property
     def fewest_agents(self) -> int:
-        """`[agents] min` is raised to this. `fedge check` still runs the method on one agent."""
+        """The quorum is at least this. `fedge check` still runs the method on one agent."""
         return 1
 
     @property
     def needs_single_replies(self) -> str | None:
         """Why it cannot work from the sum of a cohort's replies, as `[privacy]` needs; None if it can."""
-        return f"{self.name} needs each agent's own update; use fedavg, fedprox, fedbn or a server optimiser"
+        return f"{self.name} needs each agent's own update; use fedavg, fedprox, fedbn, scaffold or a server optimiser"
 
     @property
     def weighs_by_samples(self) -> bool:
@@ -124,19 +150,13 @@ class Method(Settings):
         """The request to evaluate a round's outcome, given the usual one."""
         return ask
 
-    def before_training(self, local: "LocalRound") -> Correction | None:
+    def before_training(self, local: Local) -> Correction | None:
         """The device's half: a change to every step of the task's optimiser."""
         return None
 
-    def after_training(self, local: "LocalRound") -> dict[str, float]:
+    def after_training(self, local: Local) -> dict[str, float]:
         """Numbers to add to the reply's metrics."""
         return {}
 
     def after_rounding(self, kept: Mapping[str, Array], errors: Errors, metrics: Mapping[str, float]) -> None:
         """Under compression, the device's chance to bring `local.kept` into line with what was sent, in place."""
-
-
-def check_update(start: Model, reply: Reply) -> Reply:
-    if not reply.samples:
-        raise FedgeError("it has zero training samples")
-    return replace(reply, norm=start.distance_to(reply.payload))

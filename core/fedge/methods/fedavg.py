@@ -4,26 +4,29 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Script
 from fedge.methods.base import Method, Outcome, Round
-from fedge.methods.exchange import Reply, Script
 from fedge.settings.schema import AnyCase
 from fedge.tensors.layout import Array, Slice
 from fedge.tensors.reduce import weighted_mean
 
 Reducer = Callable[[Slice], Array]
 
-_MAKE_THE_MEAN = ("run_round", "reducer", "weight", "shares")
+_MAKE_THE_MEAN = {"run_round", "combine", "reducer", "weight", "shares"}
 
 
 class Aggregation(Method):
-    """One exchange a round: the cohort trains, its updates are reduced, and the result is applied."""
+    """One exchange a round, in three parts that can each be replaced: a local rule, a reducer and a server's step."""
 
     def run_round(self, this: Round) -> Script[Outcome]:
-        updates = yield this.training
+        return self.combine(this, (yield this.training))
+
+    def combine(self, this: Round, updates: list[Reply]) -> Outcome:
         # Under [privacy] the one reply is already the mean.
         if updates[0].summed is not None and type(self).apply is Aggregation.apply:
             return Outcome(replace(this.model, blob=updates[0].payload), updates)
@@ -42,6 +45,8 @@ class FedAvg(Aggregation):
     max_share: float = Field(1, ge=1e-6, le=1)
 
     coarsest_step = 3.0
+    # A class that changes how the mean is made says so if it can still do with one reply for the whole cohort.
+    works_from_a_sum: ClassVar[bool] = False
 
     @property
     def fewest_agents(self) -> int:
@@ -51,7 +56,8 @@ class FedAvg(Aggregation):
     def needs_single_replies(self) -> str | None:
         if self.max_share < 1:
             return "max_share needs each agent's sample count"
-        is_a_plain_mean = all(getattr(type(self), name) is getattr(FedAvg, name) for name in _MAKE_THE_MEAN)
+        written = (vars(each) for each in type(self).__mro__ if each not in FedAvg.__mro__)
+        is_a_plain_mean = all(own.get("works_from_a_sum") or _MAKE_THE_MEAN.isdisjoint(own) for own in written)
         return None if is_a_plain_mean else super().needs_single_replies
 
     @property

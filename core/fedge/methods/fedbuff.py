@@ -7,8 +7,11 @@ import numpy as np
 from pydantic import Field
 
 from fedge.blob import Blob
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Ask, Script
+from fedge.exchange.want import check_update
+from fedge.exchange.who import Buffer, Sample
 from fedge.methods.base import Outcome, Round
-from fedge.methods.exchange import Script
 from fedge.methods.fedavg import FedAvg
 from fedge.settings.job import JobSettings
 from fedge.tensors.layout import Array, Slice
@@ -48,9 +51,17 @@ class FedBuff(FedAvg):
         too_stale = sorted(agent for agent, asked in working.items() if this.number - asked > self.max_staleness)
         working = {agent: asked for agent, asked in working.items() if agent not in too_stale}
         starts = {asked: this.state[f"start.{asked}"] for asked in working.values()}
-        asks = {asked: this.training_at(asked, Model(this.model.layout, blob)) for asked, blob in starts.items()}
-        earlier = {agent: asks[asked] for agent, asked in working.items()}
-        updates = yield replace(this.training, is_asynchronous=True, earlier=earlier)
+        works = {asked: this.training_at(asked, blob) for asked, blob in starts.items()}
+        earlier = {agent: works[asked] for agent, asked in working.items()}
+        usual = this.training.who
+        assert isinstance(usual, Sample)
+
+        def check(reply: Reply) -> Reply:
+            start = starts.get(working.get(reply.agent, this.number), this.model.blob)
+            return check_update(Model(this.model.layout, start), reply)
+
+        who, want = Buffer(usual.quorum, usual.most, earlier=earlier), replace(this.training.want, check=check)
+        updates = yield Ask(this.training.work, who, want)
 
         starts[this.number] = this.model.blob
         staleness = {update.agent: this.number - working.pop(update.agent, this.number) for update in updates}

@@ -1,14 +1,16 @@
 """FedReID's remedies for unequal sites (Zhuang et al., 2020)."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Compute, Computed, Script
 from fedge.methods.base import Outcome, Round
-from fedge.methods.exchange import Compute, Computed, Reply, Script
+from fedge.methods.composition import Part
 from fedge.methods.fedavg import FedAvg
 from fedge.settings.schema import AnyCase, Name
 from fedge.tensors.model import Model
@@ -24,6 +26,8 @@ class FedReID(FedAvg):
     distill_epochs: int = Field(1, ge=1)
     distill_lr: float = Field(0.0005, gt=0)
 
+    parts: ClassVar = {Part.REDUCER}
+
     @property
     def datasets(self) -> list[str]:
         return [self.distill] if self.distill else []
@@ -32,8 +36,8 @@ class FedReID(FedAvg):
         return 2 + cohort if self.distill else 1
 
     def run_round(self, this: Round) -> Script[Outcome]:
-        updates = yield replace(this.training, check=lambda reply: this.training.check(self._weighable(reply)))
-        outcome = self.apply(this, updates, self.reducer(this, updates))
+        updates = yield replace(this.training, want=this.training.want.checking_first(self._weighable))
+        outcome = self.combine(this, updates)
         shares = {update.agent: share for update, share in zip(updates, self.shares(updates), strict=True)}
         # The average of one site is that site, which has nothing to teach it.
         if self.distill and len(updates) > 1:
@@ -43,7 +47,11 @@ class FedReID(FedAvg):
     def _distilled(self, this: Round, averaged: Outcome) -> Script[Outcome]:
         # End to end in one file, since a worker takes only a few.
         pieces = (chunk for update in averaged.updates for chunk in update.payload.chunks())
-        inputs = {**this.training.inputs, "model": averaged.model.blob, "teachers": Blob.write(pieces, this.new_file())}
+        inputs = {
+            **this.training.work.inputs,
+            "model": averaged.model.blob,
+            "teachers": Blob.write(pieces, this.new_file()),
+        }
         options = {"teachers": len(averaged.updates), "epochs": self.distill_epochs, "lr": self.distill_lr}
         taught: Computed = yield Compute("distill", this.number, inputs, this.new_file(), options, self.distill)
         try:

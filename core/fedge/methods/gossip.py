@@ -15,9 +15,12 @@ from pydantic import Field, field_validator
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
+from fedge.exchange.reply import Reply
+from fedge.exchange.script import Ask, Script
+from fedge.exchange.want import check_update
+from fedge.exchange.who import Sample
 from fedge.methods import topology as topologies
-from fedge.methods.base import Outcome, Round, check_update
-from fedge.methods.exchange import Ask, Reply, Script
+from fedge.methods.base import Outcome, Round
 from fedge.methods.fedavg import FedAvg
 from fedge.seeds import derive_seed
 from fedge.settings.job import JobSettings
@@ -101,18 +104,21 @@ class Gossip(FedAvg):
             # A newcomer starts from the mean.
             return this.state.get(_NODE + agent, this.model.blob)
 
-        # `fedge check` trains one agent, which is in no topology.
-        is_placed = bool(self.matrix) and this.training.quorum != 1
-        return replace(
-            this.training,
-            inputs={name: blob for name, blob in this.training.inputs.items() if name != "model"},
+        usual = this.training
+        work = replace(
+            usual.work,
+            inputs={name: blob for name, blob in usual.work.inputs.items() if name != "model"},
             # Ties the exchange to this history, so that no agent hands in work from before a restore.
-            options={**this.training.options, "mean": this.model.blob.digest},
+            options={**usual.work.options, "mean": this.model.blob.digest},
             inputs_for=lambda agent: {"model": own(agent)},
-            check=lambda reply: check_update(Model(this.model.layout, own(reply.agent)), reply),
-            only=frozenset(roster) if is_placed and roster else None,
-            # Rows with no names are dealt out once, when there is an agent for each.
-            quorum=len(self.matrix) if is_placed and not roster else this.training.quorum,
+        )
+        want = replace(usual.want, check=lambda reply: check_update(Model(this.model.layout, own(reply.agent)), reply))
+        # `fedge check` trains one agent, which is in no topology.
+        if not self.matrix or usual.who.quorum == 1:
+            return Ask(work, usual.who, want)
+        # Rows with no names are dealt out once, when there is an agent for each.
+        return Ask(
+            work, Sample(usual.who.quorum, among=frozenset(roster)) if roster else Sample(len(self.matrix)), want
         )
 
     def _mean(self, this: Round, nodes: list[Reply]) -> Model:

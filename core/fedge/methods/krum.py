@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from pydantic import Field
 
+from fedge.exchange.reply import Reply
 from fedge.methods.base import Outcome, Round
-from fedge.methods.exchange import Reply, Script
 from fedge.methods.fedavg import Aggregation, Reducer
 from fedge.tensors.reduce import squared_distances, weighted_mean
 
@@ -19,8 +19,7 @@ class MultiKrum(Aggregation):
     def fewest_agents(self) -> int:
         return max(2 * self.faulty + 3, (self.keep or 0) + self.faulty)
 
-    def run_round(self, this: Round) -> Script[Outcome]:
-        updates = yield this.training
+    def combine(self, this: Round, updates: list[Reply]) -> Outcome:
         distances = squared_distances(this.model, [update.payload for update in updates])
         # Each row's smallest is the distance to itself; then come its n - f - 2 neighbours.
         scores = np.sort(distances)[:, 1 : len(updates) - self.faulty - 1].sum(axis=1)

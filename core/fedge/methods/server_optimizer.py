@@ -5,8 +5,8 @@ from abc import abstractmethod
 import numpy as np
 from pydantic import Field
 
+from fedge.exchange.reply import Reply
 from fedge.methods.base import Outcome, Round
-from fedge.methods.exchange import Reply
 from fedge.methods.fedavg import FedAvg, Reducer
 from fedge.tensors.layout import Array, Slice
 from fedge.tensors.vector import Vector, is_trained

@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
+from fedge.exchange.reply import Reply
 from fedge.methods.base import Round
-from fedge.methods.exchange import Reply
 from fedge.methods.fedavg import Aggregation, Reducer
 from fedge.tensors.reduce import trimmed_mean
 

@@ -7,6 +7,7 @@ weight x largest change. No sum of weighted changes can pass that, so none overf
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -82,8 +83,8 @@ class Change:
         changed = [index for each in untrained for index in each.tensors if self._largest[index]]
         self.moved_buffer = start.layout.tensors[changed[0]].name if changed else None
 
-    def reaches(self, weight: int) -> list[int]:
-        return [weight * math.ceil(largest / _REACH_UNIT) for largest in self._largest.tolist()]
+    def reaches(self, weight: float) -> list[int]:
+        return [math.ceil(Fraction(weight) * math.ceil(largest / _REACH_UNIT)) for largest in self._largest.tolist()]
 
     def clipped(self, clip: float, path: Path) -> Blob:
         if (factor := clip_factor(self.norm, clip)) == 1:

@@ -12,9 +12,12 @@ import numpy as np
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
+from fedge.exchange.named_sums import Descriptions, NamedSums, Number, Scores
+from fedge.exchange.reply import Reply
+from fedge.exchange.want import weight_of
+from fedge.exchange.work import DESCRIBE, EVALUATE, TRAIN, fingerprint
 from fedge.link.identity import Identity
-from fedge.methods.exchange import Reply, fingerprint
-from fedge.privacy import sparse, tallies
+from fedge.privacy import sparse
 from fedge.privacy.changes import REACH_LIMBS, Change, Units, clip_factor
 from fedge.privacy.party import Party
 from fedge.settings.privacy import FACTS_ESCAPE, Privacy
@@ -28,13 +31,17 @@ Options = Mapping[str, Any]
 _NOTHING = Blob.of(b"")
 # The logarithm of a norm is summed in these steps.
 LOG_NORM_STEPS = 1024
+# In that sum a norm counts as at most this many usual ones, so that no agent raises its own limit.
+_MOST_USUAL_NORMS = 2
+# A device tells what a result is from the work that made it, since it cannot take the coordinator's word for that.
+_NAMED_SUMS: dict[str, type[NamedSums]] = {DESCRIBE: Descriptions, EVALUATE: Scores}
 
 
 @dataclass(frozen=True)
 class _Work:
     fingerprint: str
     reply: Reply
-    tally: Mapping[str, sparse.Number]
+    tally: Mapping[str, Number]
     change: Change | None
 
 
@@ -57,17 +64,20 @@ class Guard:
     def release(self, request: Request, model: Blob | None, reply: Reply, path: Path) -> Reply:
         """What may be sent of a worker's `reply`. `model` is the one that it was given."""
         rules, self._work, self._sum = self._rules, None, None
-        change = Change(Model.of(model), reply.payload) if model and request.kind == "train" else None
+        named = _NAMED_SUMS.get(request.kind, NamedSums)
+        change = Change(Model.of(model), reply.payload) if model and request.kind == TRAIN else None
         if rules.is_differential:
-            reply = self._withhold(request.kind, reply, change)
+            reply = (
+                self._withhold_description(reply) if named is Descriptions else self._withhold(request, reply, change)
+            )
         if not rules.secure_aggregation:
             return replace(reply, payload=change.clipped(rules.clip, path)) if change else reply
         try:
-            tally = tallies.tally(request.kind, reply)
+            tally = named.contribute(reply)
         except (ValueError, LookupError, TypeError, RecursionError):
             raise FedgeError(f"what its {request.kind}() returned cannot be masked") from None
         self._work = _Work(fingerprint(request.kind, request.round, request.options), reply, tally, change)
-        return Reply(self._agent, int(bool(reply.samples) or request.kind == "describe"), {}, 0, _NOTHING)
+        return Reply(self._agent, int(named.has_a_part(reply)), {}, 0, _NOTHING, state_was_lost=reply.state_was_lost)
 
     def answer(self, options: Options, letter: Blob | None, path: Path) -> Blob:
         """One step of a secure sum over the work that was last released. Asked again, it gives the same answer."""
@@ -91,15 +101,16 @@ class Guard:
         self._sum.answers[step] = asked, answer
         return answer
 
-    def _withhold(self, kind: str, reply: Reply, change: Change | None) -> Reply:
-        """Under differential privacy, only a clipped change leaves, and the shape of an input."""
-        if kind == "describe":
-            description = json.loads(reply.payload.read())
-            if description["facts"] is not None and not self._rules.public_facts:
-                raise FedgeError(FACTS_ESCAPE)
-            return Reply(self._agent, 0, {}, 0, reply.payload)
+    def _withhold_description(self, reply: Reply) -> Reply:
+        """Under differential privacy, only the shape of an input leaves."""
+        if json.loads(reply.payload.read())["facts"] is not None and not self._rules.public_facts:
+            raise FedgeError(FACTS_ESCAPE)
+        return Reply(self._agent, 0, {}, 0, reply.payload)
+
+    def _withhold(self, request: Request, reply: Reply, change: Change | None) -> Reply:
+        """Under differential privacy, only a change leaves, which is then clipped."""
         if not change:
-            raise WorkFailed(Fault.UNFIT, f"under differential privacy it does not {kind}")
+            raise WorkFailed(Fault.UNFIT, f"under differential privacy it does not {request.kind}")
         if change.moved_buffer:
             raise FedgeError(buffer_escapes(change.moved_buffer))
         return Reply(self._agent, 1, {}, 0, reply.payload)
@@ -114,7 +125,7 @@ class Guard:
         )
 
     def _rest(self, work: _Work, options: Options, cohort: int) -> Iterable[Array]:
-        change, weight = work.change, work.reply.samples if options.get("by_samples") else 1
+        change, weight = work.change, weight_of(work.reply, bool(options.get("by_samples")))
         if not change:
             return [_integers(work.reply.payload, options["integers"], cohort)] if options.get("integers") else []
         if self._rules.is_differential:
@@ -122,7 +133,8 @@ class Guard:
             return change.in_fixed_point(clip_factor(change.norm, self._rules.clip), units)
         if "units" in options:
             return change.in_fixed_point(weight, Units.unpack(change.start.layout, options["units"]))
-        size = [1, round(math.log(change.norm) * LOG_NORM_STEPS)] if change.norm else [0, 0]
+        counted = min(change.norm, _MOST_USUAL_NORMS * options.get("usual_norm", 0) or math.inf)
+        size = [1, round(math.log(counted) * LOG_NORM_STEPS)] if counted else [0, 0]
         norm = sparse.to_limbs([math.ceil(change.norm * 2**64)], REACH_LIMBS)
         return [np.array(size, np.int64), norm, sparse.to_limbs(change.reaches(weight), REACH_LIMBS)]
 
@@ -136,7 +148,9 @@ def buffer_escapes(name: str) -> str:
 
 def _check_for_explosion(change: Change | None, largest_norm: float | None) -> None:
     if change and largest_norm and change.norm > largest_norm:
-        raise FedgeError(f"exploded update: its norm is over {largest_norm:.3g}")
+        raise FedgeError(
+            f"exploded update: its norm is over {largest_norm:.3g}, the limit from [agents] max_norm_ratio"
+        )
 
 
 def _integers(payload: Blob, length: int, cohort: int) -> Array:

@@ -1,8 +1,9 @@
 """The coordinator's half of one secure sum. masking.proto describes the steps."""
 
+import math
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -12,8 +13,12 @@ from numpy.typing import DTypeLike
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
-from fedge.methods.exchange import Ask, Replies, Reply, Script
-from fedge.privacy import MASKING, masks, shamir
+from fedge.exchange.reply import FellShort, Replies, Reply
+from fedge.exchange.script import Ask, Script
+from fedge.exchange.want import Want
+from fedge.exchange.who import BestEffort
+from fedge.exchange.work import MASKING, Work
+from fedge.privacy import masks, shamir
 from fedge.tensors.layout import Array
 from fedge.text import count
 from fedge.v1.masking_pb2 import Keys, Neighbours, Shares, Survivors
@@ -22,12 +27,9 @@ _MAX_KEYS_BYTES = 4096
 _MAX_BYTES_OF_A_SHARE = 256
 
 
-class FellShort(Exception):
-    """There is no sum, and nothing was revealed. `faults` are those that did not come from a link or a restart."""
-
-    def __init__(self, reason: str, faults: Mapping[str, str]) -> None:
-        super().__init__(reason)
-        self.faults = faults
+@dataclass(frozen=True, kw_only=True)
+class _Masked(Want):
+    noun = "masked replies"
 
 
 class Total:
@@ -50,13 +52,13 @@ class SecureSum:
 
     def __init__(self, number: int, agents: Collection[str], fewest: int, options: Mapping[str, Any]) -> None:
         self._name, self._left, self._fewest = secrets.token_hex(16), set(agents), fewest
-        self._ask = Ask(MASKING, number, options={**options, "sum": self._name}, sampled=False, is_once=True)
+        self._round, self._options = number, {**options, "sum": self._name}
         self._invited, self._needed = len(agents), 0
         self._neighbours: dict[str, set[str]] = {}
         self._sharers: Collection[str] = ()
-        self._faults: dict[str, str] = {}
+        self._lost: dict[str, str] = {}
 
-    def run(self, size: int, is_update: bool = False) -> Script[Total]:
+    def run(self, size: int) -> Script[Total]:
         """Each agent's numbers take `size` bytes. Raises FellShort."""
         replies = yield from self._step("keys", _MAX_KEYS_BYTES, _check_keys)
         keys = {agent: Keys.FromString(reply.payload.read()) for agent, reply in replies.items()}
@@ -73,7 +75,7 @@ class SecureSum:
         def shares(agent: str) -> Shares:
             return Shares(by_agent={peer: sealed[peer][agent] for peer in masked_with[agent]})
 
-        masked = yield from self._step("masked", size, partial(_check_size, size), shares, is_update)
+        masked = yield from self._step("masked", size, partial(_check_size, size), shares)
         present = {agent: self._neighbours_left(agent) for agent in sealed}
 
         def survivors(agent: str) -> Survivors:
@@ -91,28 +93,23 @@ class SecureSum:
         most_bytes: int,
         check: Callable[[Reply], Reply],
         letter: Callable[[str], Any] | None = None,
-        is_update: bool = False,
     ) -> Script[dict[str, Reply]]:
-        before, fewest = self._left, max(self._fewest, self._needed)
-        replies: Replies = yield replace(
-            self._ask,
-            options={**self._ask.options, "step": step},
-            only=frozenset(before),
-            quorum=fewest,
-            max_reply_bytes=most_bytes,
-            check=check,
-            # Cached, since an agent may download its letter after it has been told the digest.
-            inputs_for=cache(lambda agent: {"letter": Blob.of(letter(agent).SerializeToString())} if letter else {}),
-            settles_updates=is_update,
-        )
+        fewest = max(self._fewest, self._needed)
+        # Cached, since an agent may download its letter after it has been told the digest.
+        letters = cache(lambda agent: {"letter": Blob.of(letter(agent).SerializeToString())} if letter else {})
+        work = Work(MASKING, self._round, options={**self._options, "step": step}, inputs_for=letters)
+        # `grace` must not cut off more than the graph is made to lose.
+        enough = max(fewest, math.ceil((1 - masks.DROPOUTS) * len(self._neighbours)))
+        who = BestEffort(min(enough, len(self._left)), frozenset(self._left))
+        replies: Replies = yield Ask(work, who, _Masked(most_bytes=most_bytes, check=check))
         self._left = {reply.agent for reply in replies}
-        self._faults |= replies.faults
+        self._lost |= replies.absent
         # Every secret that has gone into a mask must keep enough holders.
         owners = {"keys": (), "shares": self._left}.get(step, self._sharers)
         holders = (len(self._neighbours_left(owner)) + (owner in self._left) for owner in owners)
         if len(self._left) < fewest or min(holders, default=self._needed) < self._needed:
             left = f"{len(self._left)} of {count(self._invited, 'agent')}"
-            raise FellShort(f"only {left} were left for a secure sum, too few to hide their parts", self._faults)
+            raise FellShort(f"only {left} were left for a secure sum, too few to hide their parts", self._lost)
         self._sharers = owners
         return {reply.agent: reply for reply in replies}
 
@@ -136,7 +133,7 @@ class SecureSum:
                 continue
             key = X25519PrivateKey.from_private_bytes(secret)
             if owner in survivors or key.public_key().public_bytes_raw() != keys[owner].masking:
-                raise FellShort("a secure sum could not be unmasked", {owner: "the shares of its secret do not fit"})
+                raise FellShort(f"a secure sum could not be unmasked: the shares of {owner}'s secret do not fit")
             for peer in present[owner]:
                 yield masks.pair_mask(self._name, owner, key, peer, keys[peer].masking)
 

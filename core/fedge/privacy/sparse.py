@@ -12,9 +12,8 @@ from fractions import Fraction
 import numpy as np
 
 from fedge.errors import FedgeError
+from fedge.exchange.named_sums import LARGEST, WHOLE_BITS, Number
 from fedge.tensors.layout import Array
-
-Number = int | float | Fraction
 
 # Whole numbers of any size travel as limbs of 48 bits in lanes of 64, which leaves room for the sum of this many.
 MAX_AGENTS = 2**16
@@ -28,10 +27,9 @@ _PIECE_BYTES = _CHECK + _NAME + _INDEX + _TEXT
 # A cell is a count, a sum of pieces and a sum of values, each with room for this many bits of carry.
 _CARRY_BITS = 24
 _VALUE_SHIFT = _CARRY_BITS + 8 * _PIECE_BYTES + _CARRY_BITS
-_FRACTION_BITS, _WHOLE_BITS = 112, 150
-LARGEST = 2.0**_WHOLE_BITS
+_FRACTION_BITS = 112
 # Added to a value, which is then never negative.
-_OFFSET = 1 << _FRACTION_BITS + _WHOLE_BITS
+_OFFSET = 1 << _FRACTION_BITS + WHOLE_BITS
 
 
 def to_limbs(numbers: Iterable[int], limbs: int) -> Array:

@@ -7,14 +7,16 @@ import numpy as np
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
+from fedge.exchange.script import Script
+from fedge.exchange.who import Sample
+from fedge.exchange.work import Work
 from fedge.methods.base import Outcome, Round
-from fedge.methods.exchange import Ask, Script
 from fedge.seeds import derive_seed
 from fedge.tensors.layout import Array
 from fedge.tensors.model import Model
 from fedge.trees import forest_chunks
 from fedge.trees.bins import Bins
-from fedge.trees.cohort import Cohort, with_one_cohort
+from fedge.trees.cohort import Cohort
 from fedge.trees.forest import Forest
 from fedge.trees.growing import grow
 from fedge.trees.params import Parameters
@@ -26,23 +28,23 @@ _SHOWN_COLUMNS = 20
 
 
 def boost(params: Parameters, this: Round) -> Script[Outcome]:
-    forest, state = Forest.read(this.model.blob.read()), this.state
+    forest, state, usual = Forest.read(this.model.blob.read()), this.state, this.training
     if "bins" not in state:
-        everyone = replace(about_forest(this.training, forest, {}), sampled=False)
-        (forest, state), _ = yield from with_one_cohort(everyone, lambda cohort: _prepare(cohort, params, forest))
+        everyone = Cohort(about_forest(usual.work, forest, {}), Sample(usual.who.quorum), this.attempt)
+        forest, state = yield from _prepare(everyone, params, forest)
     bins = Bins.read(state["bins"].read(), len(forest.heading.columns))
-    allowed, ask = _draw_columns(params, forest, this.seed), about_forest(this.training, forest, state)
-    nodes, updates = yield from with_one_cohort(ask, lambda cohort: grow(cohort, params, forest, bins, allowed))
+    cohort = Cohort(about_forest(usual.work, forest, state), usual.who, this.attempt)
+    nodes = yield from grow(cohort, params, forest, bins, _draw_columns(params, forest, this.seed))
     grown = replace(forest, nodes=np.concatenate([forest.nodes, nodes]))
     model = Model.of(Blob.write(grown.pieces(), this.new_file()))
-    return Outcome(model, updates, state, details={"importance": grown.importance(_SHOWN_COLUMNS)})
+    return Outcome(model, [*cohort.updates.values()], state, details={"importance": grown.importance(_SHOWN_COLUMNS)})
 
 
-def about_forest(ask: Ask, forest: Forest, state: Mapping[str, Blob]) -> Ask:
-    """The usual request, with chunks for its model. It always names the bins, or an agent would let go of them."""
+def about_forest(work: Work, forest: Forest, state: Mapping[str, Blob]) -> Work:
+    """The usual work, with chunks for its model. It always names the bins, or an agent would let go of them."""
     inputs, options = forest_chunks.pack(forest)
     options["bins"] = state["bins"].digest[:32] if state else None
-    return replace(ask, inputs={"schema": ask.inputs["schema"], **state, **inputs}, options=options)
+    return replace(work, inputs={"schema": work.inputs["schema"], **state, **inputs}, options=options)
 
 
 def _prepare(cohort: Cohort, params: Parameters, forest: Forest) -> Script[tuple[Forest, Mapping[str, Blob]]]:

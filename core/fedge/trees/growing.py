@@ -3,10 +3,11 @@
 import numpy as np
 
 from fedge.blob import Blob
-from fedge.methods.exchange import Script
+from fedge.exchange.reply import FellShort
+from fedge.exchange.script import Script
 from fedge.tensors.layout import Array
 from fedge.trees.bins import Bins
-from fedge.trees.cohort import Cohort, StartAgain
+from fedge.trees.cohort import Cohort
 from fedge.trees.forest import Forest, Heading
 from fedge.trees.params import Parameters
 from fedge.trees.splits import Splitter
@@ -45,7 +46,7 @@ def grow(cohort: Cohort, params: Parameters, forest: Forest, bins: Bins, allowed
         smaller = 2 * pairs + (totals[1, 1::2] < totals[1, ::2])
         sent = yield from _histograms(cohort, bins, nodes, level[smaller])
         if not np.array_equal(sent_totals := _totals(sent, bins), totals[:, smaller]):
-            raise StartAgain
+            raise FellShort("the sites' sums did not agree between levels")
         above, histograms = histograms, np.empty((2, len(level), bins.slots))
         sent = splitter.running_sums(sent, sent_totals)
         for pair, (parent, child) in enumerate(zip(chosen.tolist(), smaller.tolist(), strict=True)):

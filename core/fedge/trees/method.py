@@ -1,7 +1,9 @@
 """Histogram gradient boosting (Chen and Guestrin, 2016). Both of its halves are in `fedge.trees`."""
 
+from dataclasses import replace
+
+from fedge.exchange.script import Ask, Script
 from fedge.methods.base import Method, Outcome, Round
-from fedge.methods.exchange import Ask, Script
 from fedge.settings.job import JobSettings
 from fedge.settings.runners import TREES
 from fedge.trees.params import Parameters
@@ -39,4 +41,4 @@ class Trees(Parameters, Method):
         from fedge.trees.boosting import about_forest
         from fedge.trees.forest import Forest
 
-        return about_forest(ask, Forest.read(outcome.model.blob.read()), outcome.state)
+        return replace(ask, work=about_forest(ask.work, Forest.read(outcome.model.blob.read()), outcome.state))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fedge.blob import Blob
-from fedge.methods.exchange import Script
+from fedge.exchange.script import Script
 from fedge.tensors.layout import Array
 from fedge.trees.bins import MISSING_KEY, Bins, keys_of
 from fedge.trees.cohort import Cohort

@@ -1,4 +1,4 @@
 """Stubs generated from proto/fedge/v1 by `make stubs`."""
 
-# Raised when an assignment changes in a way that an older agent would get wrong.
-PROTOCOL = 1
+# Raised when some assignments change in a way that an older agent would get wrong. Only those ask for the new one.
+PROTOCOL = 2

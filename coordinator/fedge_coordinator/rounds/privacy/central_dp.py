@@ -1,7 +1,6 @@
 """The coordinator's half of differential privacy (McMahan et al., 2018). The method sees one reply: the noisy mean."""
 
 import json
-import math
 import os
 import secrets
 from collections.abc import Callable, Iterable, Sequence
@@ -13,8 +12,11 @@ import numpy as np
 
 from fedge.blob import Blob
 from fedge.errors import FedgeError
+from fedge.exchange.reply import Replies, Reply
+from fedge.exchange.script import Ask, Script
+from fedge.exchange.want import WeightedMean
+from fedge.exchange.who import Sample, SecretDraw
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Replies, Reply, Script
 from fedge.methods.fedavg import Reducer
 from fedge.privacy.changes import Units, clip_factor, difference, moved
 from fedge.privacy.guard import buffer_escapes
@@ -22,7 +24,7 @@ from fedge.tensors.layout import Array, Slice
 from fedge.tensors.model import Model
 from fedge.tensors.vector import is_trained
 from fedge.text import count, listing
-from fedge_coordinator.rounds.gather import TRIES
+from fedge_coordinator.rounds.attendance import QUICK_TRIES
 from fedge_coordinator.rounds.privacy import budget
 from fedge_coordinator.rounds.privacy.budget import Spend
 from fedge_coordinator.rounds.privacy.secure_aggregation import SecureAggregation
@@ -90,22 +92,25 @@ class CentralDP:
 
     def check_learning(self, is_over: bool) -> None:
         """Only after a round has been released, so that no sample is ever drawn again."""
-        if len(self._barren) >= TRIES or (is_over and self._barren and not self._has_learnt):
+        if len(self._barren) >= QUICK_TRIES or (is_over and self._barren and not self._has_learnt):
             reasons = listing(sorted({reason for reasons in self._barren for reason in reasons}), 3, "; ")
             raise FedgeError(
                 f"no agent that was drawn gave an update, in {count(len(self._barren), 'round')}: {reasons}"
             )
 
-    def exchange(self, ask: Ask) -> Script[Replies]:
-        start, clip, cohort = Model.of(ask.inputs["model"]), self._rules.clip, self._terms.cohort
+    def exchange(self, ask: Ask, want: WeightedMean) -> Script[Replies]:
+        start, clip, cohort = want.start, self._rules.clip, self._terms.cohort
+        is_secret = self._job.samples_in_secret
+        quorum = self._job.quorum(len(self._terms.roster) if is_secret else cohort)
+        who = SecretDraw(quorum, self._draw) if is_secret else Sample(quorum, cohort)
         # Clipping bounds every update, and a screen would make one agent's fate depend on another's data.
-        ask = replace(ask, screen=lambda replies: {}, quorum=self._quorum(), most=cohort)
+        ask = Ask(ask.work, who, replace(want, limit=None))
         if self._secure_aggregation:
             units = Units.of_clip(start.layout, clip, cohort)
-            pooled, total = yield from self._secure_aggregation.summed_changes(ask, units, {"most_agents": cohort})
+            pooled, total = yield from self._secure_aggregation.summed_in(units, ask, {"most_agents": cohort})
             agents = pooled.agents
         else:
-            updates = yield replace(ask, is_once=True, draw=self._draw) if self._job.samples_in_secret else ask
+            updates = yield ask
             self._note(updates)
             agents, total = tuple(update.agent for update in updates), _clipped_sum(start, updates, clip)
 
@@ -119,12 +124,6 @@ class CentralDP:
     def _epsilon(self, number: int) -> float:
         own = Spend(self._terms.noise, self._terms.sampling, number)
         return budget.epsilon([*self._ledger(), own], self._rules.delta)
-
-    def _quorum(self) -> int:
-        """A round with few agents costs as much as a full one, and is mostly noise."""
-        agents, terms = self._job.agents, self._terms
-        expected = len(terms.roster) if self._job.samples_in_secret else terms.cohort
-        return agents.min if "min" in agents.model_fields_set else max(agents.min, math.ceil(expected / 2))
 
     def _draw(self, available: list[str]) -> list[str]:
         """Newcomers take only the places of those who are away, or the sum would outgrow what it is divided by."""

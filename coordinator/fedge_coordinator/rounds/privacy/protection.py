@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from fedge.blob import Blob
+from fedge.exchange.reply import Replies
+from fedge.exchange.script import Ask, Script, as_it_is
+from fedge.exchange.want import WeightedMean
 from fedge.job import Job
-from fedge.methods.exchange import Ask, Replies, Script, as_it_is
 from fedge.tensors.model import Model
 from fedge_coordinator.rounds.privacy.central_dp import CentralDP, Ledger, NoiseTerms
 from fedge_coordinator.rounds.privacy.secure_aggregation import SecureAggregation
@@ -20,7 +22,9 @@ class Protection:
 
     def __init__(self, job: Job, new_file: Callable[[], Path], ledger: Ledger = tuple, rehearsal: bool = False) -> None:
         self._job, self._new_file, self._ledger = job, new_file, ledger
-        self._secure_aggregation = SecureAggregation(job, new_file) if job.privacy.secure_aggregation else None
+        self._secure_aggregation = (
+            SecureAggregation(job.privacy.min_cohort, new_file) if job.privacy.secure_aggregation else None
+        )
         self.central_dp: CentralDP | None = None
         self.allows_evaluation = rehearsal or not job.privacy.is_differential
 
@@ -43,5 +47,5 @@ class Protection:
 
     def exchange(self, ask: Ask) -> Script[Replies]:
         if self.central_dp:
-            return self.central_dp.exchange(ask) if ask.kind == "train" else as_it_is(ask)
+            return self.central_dp.exchange(ask, ask.want) if isinstance(ask.want, WeightedMean) else as_it_is(ask)
         return self._secure_aggregation.exchange(ask) if self._secure_aggregation else as_it_is(ask)

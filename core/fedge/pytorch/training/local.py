@@ -21,6 +21,8 @@ _OPTIMIZER = "optimizer/"
 
 
 class LocalRound:
+    """It is the `Local` that a method is given."""
+
     def __init__(
         self,
         job: Job,
@@ -32,11 +34,8 @@ class LocalRound:
         samples: int,
     ) -> None:
         self._job, self._model, self._layout, self._inputs = job, model, layout, inputs
-        #: What the coordinator's half asked for, and the size of this device's training data.
         self.options, self.samples = options, samples
-        #: The method's tensors from this device's last round that counted. What it leaves here is kept in turn.
         self.kept = {name: t.to(self._device) for name, t in _under(KEPT_PREFIX, kept).items()}
-        #: The sum of the steps' learning rates; None unless all were plain SGD at one rate.
         self.plain_sgd_lr_sum: float | None = 0.0
         self._optimizer_state = _under(_OPTIMIZER, kept)
         self._optimizers: list[Optimizer] = []
@@ -45,18 +44,15 @@ class LocalRound:
 
     @cached_property
     def parameters(self) -> dict[str, Tensor]:
-        """The shared parameters that train, as they are now."""
         everything = dict(self._model.named_parameters(remove_duplicate=False))
         shared = (tensor.name for tensor in self._layout.tensors if tensor.name in everything)
         return {name: everything[name] for name in shared if everything[name].requires_grad}
 
     @cached_property
     def start(self) -> dict[str, Tensor]:
-        """Their values in the global model. Read this before training, which is when it is copied."""
         return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
 
     def vector(self, name: str) -> dict[str, Tensor]:
-        """The Vector that the coordinator sent as this input, or zeros."""
         arrays = by_name(self._layout, self._inputs[name].read() if name in self._inputs else None)
         return {key: torch.from_numpy(arrays[key]).to(value.device) for key, value in self.parameters.items()}
 

@@ -1,4 +1,4 @@
-"""A reply as named numbers that add up across the fleet, and the fleet's reply from their sums.
+"""Replies as named numbers that add up across the fleet, and the fleet's reply from their sums.
 
 A name is a JSON list whose first item says what it is about.
 """
@@ -7,6 +7,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -15,40 +16,114 @@ import numpy as np
 from fedge import facts, scores
 from fedge.blob import Blob
 from fedge.errors import FedgeError
-from fedge.methods.exchange import Reply
-from fedge.privacy.sparse import LARGEST, Number
+from fedge.exchange.reply import Reply
+from fedge.exchange.want import Check, Want
 from fedge.text import count
 
+Number = int | float | Fraction
 Entries = Iterator[tuple[tuple[Any, ...], Number]]
 Sums = Mapping[str, list[tuple[list[Any], Fraction]]]
 
+# Each number is below 2 to this power.
+WHOLE_BITS = 150
+LARGEST = 2.0**WHOLE_BITS
 # This many of a score's fine bins become one, which keeps AUC within 0.001 and the table small.
 _BINS_MERGED = 16
 
 
-def tally(kind: str, reply: Reply) -> dict[str, Number]:
-    own = {"describe": _description, "evaluate": _evaluation}.get(kind)
-    numbers: dict[str, Number] = defaultdict(int)
-    for name, number in (*_metrics(reply), *(own(reply) if own else ())):
-        numbers[json.dumps(name, separators=(",", ":"))] += number
-    return numbers
+@dataclass(frozen=True, kw_only=True)
+class NamedSums(Want):
+    """Samples, seconds and metrics, which every reply has. A subclass adds what is in the payload."""
+
+    @classmethod
+    def contribute(cls, reply: Reply) -> dict[str, Number]:
+        numbers: dict[str, Number] = defaultdict(int)
+        for name, number in (*_metrics(reply), *cls._entries(reply)):
+            numbers[json.dumps(name, separators=(",", ":"))] += number
+        return numbers
+
+    @classmethod
+    def finish(cls, numbers: Mapping[str, Fraction], agents: tuple[str, ...]) -> Reply:
+        sums: Sums = defaultdict(list)
+        try:
+            for name, number in numbers.items():
+                about, *rest = json.loads(name)
+                sums[about].append((rest, number))
+            weights, unknown = _by_name(sums["n"]), _by_name(sums["not finite"])
+            metrics = {name: float(total / weights[name]) for name, total in _by_name(sums["mean"]).items()}
+            metrics |= dict.fromkeys(unknown, math.nan)
+            samples, seconds = (sum(number for _, number in sums[about]) for about in ("samples", "seconds"))
+            pooled = Reply("", int(samples), metrics, float(seconds / len(agents)), Blob.of(b""), summed=agents)
+            return cls._completed(pooled, sums)
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
+            raise FedgeError("an agent's masked statistics make no sense") from None
+
+    @staticmethod
+    def has_a_part(reply: Reply) -> bool:
+        return bool(reply.samples)
+
+    @staticmethod
+    def _entries(reply: Reply) -> Entries:
+        yield from ()
+
+    @staticmethod
+    def _completed(pooled: Reply, sums: Sums) -> Reply:
+        return pooled
 
 
-def pooled(kind: str, numbers: Mapping[str, Fraction], agents: tuple[str, ...]) -> Reply:
-    """Its payload is that of a "describe". Other kinds' come from elsewhere, or are not needed."""
-    sums: Sums = defaultdict(list)
+def _check_scores(reply: Reply) -> Reply:
+    scores.decode(reply.payload.read())
+    return reply
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores(NamedSums):
+    """The statistics of an evaluation."""
+
+    most_bytes: int = scores.MAX_BYTES
+    check: Check = _check_scores
+
+    noun = "evaluations"
+    is_optional = True
+
+    @staticmethod
+    def _entries(reply: Reply) -> Entries:
+        return _evaluation(reply)
+
+    @staticmethod
+    def _completed(pooled: Reply, sums: Sums) -> Reply:
+        return replace(pooled, metrics={**pooled.metrics, **_exact_metrics(sums)})
+
+
+def _check_description(reply: Reply) -> Reply:
     try:
-        for name, number in numbers.items():
-            about, *rest = json.loads(name)
-            sums[about].append((rest, number))
-        weights, unknown = _by_name(sums["n"]), _by_name(sums["not finite"])
-        metrics = {name: float(total / weights[name]) for name, total in _by_name(sums["mean"]).items()}
-        metrics |= dict.fromkeys(unknown, math.nan) | (_exact_metrics(sums) if kind == "evaluate" else {})
-        samples, seconds = (sum(number for _, number in sums[about]) for about in ("samples", "seconds"))
-        payload = json.dumps(_pooled_description(sums)).encode() if kind == "describe" else b""
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
-        raise FedgeError("an agent's masked statistics make no sense") from None
-    return Reply("", int(samples), metrics, float(seconds / len(agents)), Blob.of(payload), summed=agents)
+        description = json.loads(reply.payload.read())
+        _ = description["input"], facts.pool({reply.agent: description["facts"]})
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        raise FedgeError("what its describe() returned cannot be pooled") from None
+    return reply
+
+
+@dataclass(frozen=True, kw_only=True)
+class Descriptions(NamedSums):
+    """JSON, with a site's "facts" and the shape of its "input"."""
+
+    most_bytes: int = facts.MAX_BYTES
+    check: Check = _check_description
+
+    noun = "descriptions"
+
+    @staticmethod
+    def has_a_part(reply: Reply) -> bool:
+        return True
+
+    @staticmethod
+    def _entries(reply: Reply) -> Entries:
+        return _description(reply)
+
+    @staticmethod
+    def _completed(pooled: Reply, sums: Sums) -> Reply:
+        return replace(pooled, payload=Blob.of(json.dumps(_pooled_description(sums)).encode()))
 
 
 def _metrics(reply: Reply) -> Entries:
