@@ -159,7 +159,8 @@ class JobFolder:
             return
         sync(self._results / stem)
         write_durably(path, result.SerializeToString())
-        for folder in (self._root, self._root.parent):
+        # The job's folder, work/ and the state folder: each names a folder that was made without a sync.
+        for folder in self._results.parents[:3]:
             sync(folder)
 
 

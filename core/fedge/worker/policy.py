@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from fedge.errors import BadInput
-from fedge.files import write_durably
+from fedge.files import make_folder, sync, write_durably
 from fedge.settings.built_in import BUILT_IN
 from fedge.settings.schema import AnyCase, Settings
 from fedge.worker.sandbox import landlock_version
@@ -46,11 +46,12 @@ def approved(state_dir: Path) -> list[str]:
 
 def withdraw_approval(state_dir: Path, digest: str) -> None:
     (state_dir / APPROVED_FOLDER / digest).unlink(missing_ok=True)
+    sync(state_dir / APPROVED_FOLDER)
 
 
 def approve(state_dir: Path, digest: str) -> None:
     digest = digest.strip().lower()
     if not re.fullmatch("[0-9a-f]{64}", digest):
         raise BadInput(f"{digest!r} is not a job's hash: give all 64 digits, as `fedge job show` prints them")
-    (state_dir / APPROVED_FOLDER).mkdir(exist_ok=True)
+    make_folder(state_dir / APPROVED_FOLDER)
     write_durably(state_dir / APPROVED_FOLDER / digest, b"")
