@@ -24,7 +24,8 @@ test-cuda: install
 	$(BIN)/pytest -m cuda
 	$(BIN)/python bench/gpu_images.py
 
-# Such as: make chaos CHAOS="--faults 40 --seed 7"
+# The seed draws the faults, and each job's method, compression and secure aggregation.
+# Such as: make chaos CHAOS="--faults 40 --seed 7 --method scaffold --secure"
 chaos: install
 	$(BIN)/python tests/chaos.py $(CHAOS)
 

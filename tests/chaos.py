@@ -1,11 +1,12 @@
-"""`make chaos`: a seeded run of faults against real processes, after which the weights must be exactly right.
+"""`make chaos`: seeded faults against real processes, under which a series of jobs must end on exact weights.
 
-The seed fixes the faults and their order; where in a round each one lands is up to the machine.
+The seed fixes the jobs, the faults and their order; the job and the moment in which each lands are up to the machine.
 """
 
 import argparse
 import os
 import random
+import shutil
 import sys
 import tempfile
 import time
@@ -13,48 +14,55 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
 
-from support.disks import fill, small_disk
+from fedge_admin.client import ENDED
+from fedge_admin.job_files import read_job
+from support.chaos_jobs import METHODS, SITES, SIZE, draw_jobs, reference, write_datasets
+from support.disks import fill, leave_room, small_disk
 from support.fleet import Fleet
 from support.relay import Relay
 
-SITES = {"a": {"samples": 1, "step": 1}, "b": {"samples": 3, "step": 10}, "c": {"samples": 4, "step": 100}}
 DAEMONS = ["coordinator", *SITES]
-SIZE, MODULUS = 200_000, 8191
-# Every weight depends on every round before it, and on a private count of the device's accepted rounds. So a
-# round lost, an update counted twice, or private state that ran ahead would change the result for good.
-TASK = f"""
-class Job(Adder):
-    def model(self):
-        model = nn.Module()
-        model.weight, model.rounds = nn.Parameter(torch.arange({SIZE}.0)), nn.Parameter(torch.zeros(()))
-        return model
-
-    def train(self, model, data):
-        time.sleep(0.05)
-        model.rounds.data += 1
-        model.weight.data = (model.weight.floor() * 3 + model.rounds * self.site()["step"]) % {MODULUS}
-        return {{}}
-"""
-
-
-def expected_weights(rounds):
-    weights = np.arange(SIZE, dtype=np.float64)
-    for number in range(1, rounds + 1):
-        updates = [site["samples"] * ((weights // 1 * 3 + number * site["step"]) % MODULUS) for site in SITES.values()]
-        weights = sum(updates) / 8
-    return weights.astype(np.float32)
+FREE_MEGABYTES = 64
+PATIENCE_SECONDS = 180
 
 
 class Chaos:
-    def __init__(self, fleet, relays, job, seed):
-        self.fleet, self.relays, self.job, self.random = fleet, relays, job, random.Random(seed)
+    def __init__(self, fleet, relays, faults, seed):
+        self.fleet, self.relays, self.random = fleet, relays, random.Random(seed)
+        self.job, self.done = None, Counter()
+        weights = {
+            self.kill_coordinator: 4,
+            self.kill_agent: 2,
+            self.kill_worker: 2,
+            self.cut_power: 1,
+            self.cut_link: 2,
+            self.cut_link_in_mid_transfer: 3,
+            self.black_hole: 1,
+            self.fill_disk: 2,
+        }
+        self.left = self.random.choices(list(weights), list(weights.values()), k=faults)
+
+    def disturb(self, job):
+        """Until the job ends, or no fault is left. Only a fault that meets a running job is counted."""
+        self.job = job
+        while self.left:
+            # Faults often overlap, but the job must also move between them. Many dead workers in a round would fail it.
+            if self.random.random() < 0.15 or self.left[0] == self.kill_worker:
+                self.let_a_round_pass()
+            time.sleep(self.random.uniform(0, 0.2))
+            view = self.fleet.show(job)
+            if view["state"] in ENDED:
+                return
+            fault = self.left.pop(0)
+            self.done[fault.__name__] += 1
+            print(f"  {self.done.total()}: {fault.__name__} after round {view['round']}", flush=True)
+            fault()
 
     def let_a_round_pass(self):
         before = self.fleet.show(self.job)["round"]
-        self.fleet.until(self.job, lambda view: view["round"] > before, seconds=180)
+        self.fleet.until(self.job, lambda view: view["round"] > before or view["state"] in ENDED, PATIENCE_SECONDS)
 
     def kill_coordinator(self):
         self.fleet.restart("coordinator")
@@ -64,8 +72,6 @@ class Chaos:
 
     def kill_worker(self):
         name = self.random.choice(list(SITES))
-        # Three dead workers in one round fail a job, by design.
-        self.let_a_round_pass()
         for worker in self.fleet.workers(name):
             with suppress(psutil.Error):
                 worker.kill()
@@ -89,7 +95,7 @@ class Chaos:
         relay = self.random.choice(self.relays)
         relay.black_hole()
         # Mostly the far end comes back with a reset. Sometimes only the keepalive can find out.
-        if self.random.random() < 0.8:
+        if self.random.random() < 0.9:
             time.sleep(self.random.uniform(0, 2))
             relay.cut()
 
@@ -99,58 +105,93 @@ class Chaos:
         time.sleep(self.random.uniform(0.2, 1.5))
         ballast.unlink()
 
-    def run(self, faults):
-        weights = {
-            self.kill_coordinator: 4,
-            self.kill_agent: 2,
-            self.kill_worker: 2,
-            self.cut_power: 1,
-            self.cut_link: 2,
-            self.cut_link_in_mid_transfer: 3,
-            self.black_hole: 1,
-            self.fill_disk: 2,
-        }
-        done = Counter()
-        for number, fault in enumerate(self.random.choices(list(weights), list(weights.values()), k=faults), start=1):
-            # Faults often overlap, but the job must also be seen to move between them.
-            if self.random.random() < 0.3:
-                self.let_a_round_pass()
-            time.sleep(self.random.uniform(0, 0.3))
-            print(f"{number}: {fault.__name__}", flush=True)
-            fault()
-            done[fault.__name__] += 1
-        self.let_a_round_pass()
-        return done
+
+def check_job(chaos, draw, name):
+    """Run one job under faults. An AssertionError says what went wrong."""
+    fleet, folder = chaos.fleet, draw.write(chaos.fleet.folder / name)
+    for daemon in DAEMONS:
+        leave_room(fleet.folder / daemon, FREE_MEGABYTES)
+    with reference(draw, folder) as right_weights:
+        job = fleet.client.submit(read_job(folder).bundle, None)["id"]
+        try:
+            chaos.disturb(job)
+            rounds = fleet.finish(job, seconds=PATIENCE_SECONDS)["rounds"]
+        except AssertionError as error:
+            view = fleet.show(job)
+            if view["state"] not in ENDED:
+                fleet.client.call("AbortJob", job=job)
+            raise AssertionError(f"{error}; it was {view['state']}: {view['reason']}") from None
+        expected = right_weights()
+    counted = [(each["round"], each["agents"]) for each in rounds]
+    assert counted == [(number + 1, [*SITES]) for number in range(draw.rounds)], f"its rounds were {counted}"
+    weights = fleet.weights(job)
+    assert weights.keys() == expected.keys(), f"its tensors are {list(weights)}"
+    wrong = [tensor for tensor in weights if weights[tensor].tobytes() != expected[tensor].tobytes()]
+    assert not wrong, f"the bits of {wrong} differ from the reference's"
+
+
+def run_jobs(chaos, draws):
+    """Each job's verdict: true if it was right. One that is wrong does not stop the rest."""
+    verdicts = []
+    while chaos.left:
+        draw, name = next(draws), f"job-{len(verdicts) + 1}"
+        print(f"{name}: {draw}", flush=True)
+        faults_before, started = chaos.done.total(), time.monotonic()
+        try:
+            check_job(chaos, draw, name)
+            verdict = "exactly the closed form" if draw.has_closed_form else "exactly the simulation"
+            verdicts.append(True)
+        except AssertionError as error:
+            verdict = f"WRONG: {error}. The daemons' logs are in {keep_logs(chaos.fleet)}"
+            verdicts.append(False)
+        cost = f"{chaos.done.total() - faults_before} faults in {time.monotonic() - started:.0f} s"
+        print(f"{name}: {draw}: {cost}: {verdict}", flush=True)
+    return verdicts
+
+
+def keep_logs(fleet):
+    folder = tempfile.mkdtemp(prefix="fedge-chaos-logs-")
+    for daemon in DAEMONS:
+        shutil.copy(fleet.log_file(daemon), folder)
+    return folder
+
+
+def start_fleet(stack):
+    """Each daemon has a small disk, and each agent a relay."""
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedge-chaos-")))
+    for name in DAEMONS:
+        stack.enter_context(small_disk(folder / name))
+    fleet = stack.enter_context(Fleet(folder))
+    fleet.start("coordinator")
+    relays = [stack.enter_context(Relay(fleet.port)) for _ in SITES]
+    for name, relay in zip(SITES, relays, strict=True):
+        fleet.enrol(name, write_datasets(fleet, name), coordinator=relay.address, device="cpu")
+        fleet.start(name)
+    fleet.wait_until_online(*SITES)
+    return fleet, relays
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--secure", action="store_true", help="with secure aggregation")
+    parser.add_argument("--secure", action="store_true", help="draw only jobs with secure aggregation")
+    parser.add_argument("--method", action="append", choices=METHODS, help="draw only this method; may be repeated")
     options = parser.parse_args()
     if not os.environ.get("CHAOS_HAS_MOUNTS"):
         # A mount namespace of its own, for the small disks.
         unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
         os.execvpe("unshare", [*unshare, sys.executable, *sys.argv], os.environ | {"CHAOS_HAS_MOUNTS": "1"})
     os.environ["GRPC_VERBOSITY"] = "NONE"
+    # Most of a run goes on starting processes, which would otherwise compile fedge each time.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    draws = draw_jobs(random.Random(f"jobs {options.seed}"), options.method or METHODS, options.secure)
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedge-chaos-")))
-        for name in DAEMONS:
-            stack.enter_context(small_disk(folder / name, "64m"))
-        fleet = stack.enter_context(Fleet(folder))
-        fleet.start("coordinator")
-        relays = [stack.enter_context(Relay(fleet.port)) for _ in SITES]
-        for (name, site), relay in zip(SITES.items(), relays, strict=True):
-            fleet.add_agents(name, coordinator=relay.address)
-            fleet.site(name, **site)
-        tables = {"agents": {"min": 3}, "model": {"private": ["rounds"]}}
-        job = fleet.submit(TASK, rounds=100_000, privacy={"secure_aggregation": options.secure}, **tables)
-        faults = Chaos(fleet, relays, job, options.seed).run(options.faults)
-        rounds = fleet.client.call("AbortJob", job=job)["rounds"]
-        assert [(each["round"], each["agents"]) for each in rounds] == [(n + 1, [*SITES]) for n in range(len(rounds))]
-        np.testing.assert_array_equal(fleet.weights(job)["weight"], expected_weights(len(rounds)))
-    print(f"{options.faults} faults ({dict(faults)}), {len(rounds)} rounds, and the weights are exactly right.")
+        chaos = Chaos(*start_fleet(stack), options.faults, options.seed)
+        verdicts = run_jobs(chaos, draws)
+    print(f"{options.faults} faults ({dict(chaos.done)}).")
+    print(f"{sum(verdicts)} of {len(verdicts)} jobs ended on exactly the right weights.")
+    sys.exit(0 if all(verdicts) else 1)
 
 
 if __name__ == "__main__":

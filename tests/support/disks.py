@@ -1,5 +1,6 @@
 """Small disks that can be filled."""
 
+import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -21,3 +22,9 @@ def fill(path):
     with path.open("ab", buffering=0) as file, suppress(OSError):
         while True:
             file.write(bytes(2**16))
+
+
+def leave_room(folder, megabytes):
+    """Resize a small disk, so that this much of it is free."""
+    size = shutil.disk_usage(folder).used + megabytes * 2**20
+    subprocess.run(["mount", "-o", f"remount,size={size}", folder], check=True)
