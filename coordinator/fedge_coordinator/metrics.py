@@ -46,6 +46,12 @@ ROLLOUTS = Counter("fedge_rollouts", "Promotions, canaries' decisions and rollba
 MODEL_VERSION = Gauge("fedge_model_version", "The newest live version; 0 for none.", ["model"])
 MODEL_CANARY = Gauge("fedge_model_canary", "1 while canaries try a version.", ["model"])
 MODEL_DEVICES = Gauge("fedge_model_devices", "Devices, by how far they are with their version.", ["model", "state"])
+# Only the leader speaks for these.
+OF_THE_FLEET = (
+    *(JOBS, AGENTS, EXPIRY),
+    *(JOB_ROUND, JOB_COMMITTED, JOB_METRIC, EPSILON, EPSILON_BUDGET),
+    *(MODEL_VERSION, MODEL_CANARY, MODEL_DEVICES),
+)
 
 for _metric, _values in (
     (ROLLOUTS, ("promoted", "canary_passed", "canary_failed", "rolled_back")),

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from wsgiref.simple_server import WSGIServer
 
-from prometheus_client import Gauge
-
 from fedge_coordinator import metrics
 from fedge_coordinator.store.database import Database, NotLeading
 
@@ -32,8 +30,7 @@ class Role:
         before, self._leading, self._trouble = (self._leading, self._trouble), None, trouble
         if before != (None, trouble):
             log.log(logging.WARNING if trouble else logging.INFO, self.status())
-        # Only the leader speaks for the fleet.
-        for gauge in (each for each in vars(metrics).values() if isinstance(each, Gauge) and each._labelnames):
+        for gauge in metrics.OF_THE_FLEET:
             gauge.clear()
         metrics.STORAGE_PAUSED.set(0)
         self.is_known.set()

@@ -42,7 +42,7 @@ def test_the_model_is_the_same_however_the_work_is_cut_up(tmp_path, monkeypatch,
     inputs, labels = continuous_rows("multi:softprob")
     whole = Run(tmp_path, inputs, labels, rounds=2)
     small = {"site.SHARD_ROWS": 300, "binned._ROWS_AT_A_TIME": 64, "binned._COLUMNS_AT_A_TIME": 2}
-    small |= {"splits._SLOTS_AT_A_TIME": 1, "binned._stretch_of": binned._Stretch}
+    small |= {"splits._SLOTS_AT_A_TIME": 1, "binned._ROWS_IN_A_RUN": 16, "binned._stretch_of": binned._Stretch}
     monkeypatch.setattr("fedge.tensors.whole_numbers._PIECE", 5000)
     for name, value in small.items():
         monkeypatch.setattr(f"fedge.trees.{name}", value)

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -30,14 +29,25 @@ def recurrent_operators(model: nn.Module) -> Iterator[None]:
     stand_ins = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _pad}
     # The model's files may have imported those two by name.
     sources = {sys.modules.get(kind.__module__) for layer in model.modules() for kind in type(layer).__mro__}
-    with ExitStack() as patches:
+    with ExitStack() as undo:
         for layer in layers:
-            patches.enter_context(patch.dict(vars(layer), forward=_Operator(layer).forward))
+            undo.enter_context(_replaced(vars(layer), "forward", _Operator(layer).forward))
         for source in filter(None, {rnn, *sources} if layers else ()):
             for name, value in list(vars(source).items()):
                 if id(value) in stand_ins:
-                    patches.enter_context(patch.object(source, name, stand_ins[id(value)]))
+                    undo.enter_context(_replaced(vars(source), name, stand_ins[id(value)]))
         yield
+
+
+@contextmanager
+def _replaced(namespace: dict[str, Any], name: str, stand_in: object) -> Iterator[None]:
+    before = {name: namespace[name]} if name in namespace else {}
+    namespace[name] = stand_in
+    try:
+        yield
+    finally:
+        del namespace[name]
+        namespace.update(before)
 
 
 class _Packed(NamedTuple):
@@ -56,8 +66,8 @@ def _pad(
 ) -> tuple[Tensor, Tensor]:
     steps, lengths = sequence
     length: Any = lengths.max().item() if total_length is None else total_length
-    torch._check(length >= 1)
-    positions = torch.arange(length)
+    # The exporter cannot know that a length from the data is positive.
+    positions = torch.arange(torch.sym_max(length, 1))
     steps = steps.index_select(0, positions.clamp(max=steps.shape[0] - 1))
     steps = steps.masked_fill((positions[:, None] >= lengths)[..., None], padding_value)
     return steps.transpose(0, 1) if batch_first else steps, lengths

@@ -5,9 +5,6 @@ from functools import cache
 
 import numpy as np
 
-# What `matrix @ vector` calls. Making the matrix and a new array for each product would take as long as the product.
-from scipy.sparse._sparsetools import csc_matvec
-
 from fedge.tensors.layout import Array
 from fedge.trees.bins import Bins
 from fedge.trees.forest import Heading, right_sets
@@ -17,7 +14,7 @@ SHARD_ROWS = 2**17
 # So many cells, and the slots of so many columns, stay in its nearer ones.
 _ROWS_AT_A_TIME, _COLUMNS_AT_A_TIME = 2**12, 32
 # NumPy adds one long row far quicker than many short ones, so offsets are repeated for this many.
-_ROWS_IN_A_RUN = 64
+_ROWS_IN_A_RUN = 256
 
 
 class Gradients:
@@ -39,19 +36,18 @@ class Gradients:
 
 
 class _Stretch:
-    """Some rows of a block, as a sparse matrix with a 1 in each slot that they are in."""
+    """Room for the slots of some rows of a block. A new array each time would cost as much as filling it."""
 
     def __init__(self, columns: int) -> None:
-        self._runs = np.zeros((_ROWS_AT_A_TIME // _ROWS_IN_A_RUN, _ROWS_IN_A_RUN * columns), np.int32)
-        self._slots, self._ones = self._runs.reshape(-1, columns), np.ones(self._runs.size, np.int64)
-        self._starts = np.arange(len(self._slots) + 1, dtype=np.int32) * columns
+        self._runs = np.zeros((_ROWS_AT_A_TIME // _ROWS_IN_A_RUN, _ROWS_IN_A_RUN * columns), np.intp)
+        self._slots = self._runs.reshape(-1, columns)
 
-    def add(self, codes: Array, offsets: Array, vectors: list[Array], sums: list[Array]) -> None:
-        self._slots[: len(codes)] = codes
-        runs = self._runs[: math.ceil(len(codes) / _ROWS_IN_A_RUN)]
-        runs += offsets
-        for vector, into in zip(vectors, sums, strict=True):
-            csc_matvec(len(into), len(codes), self._starts, self._runs.ravel(), self._ones, vector, into)
+    def slots_of(self, codes: Array, offsets: Array) -> Array:
+        """Each cell's slot in the histogram, row by row. Valid until the next call."""
+        slots = self._slots[: len(codes)]
+        slots[:] = codes
+        self._runs[: math.ceil(len(codes) / _ROWS_IN_A_RUN)] += offsets
+        return slots.ravel()
 
 
 # A worker does one thing at a time, so all its shards and simulated sites can share these.
@@ -66,10 +62,10 @@ class BinnedRows:
         self._blocks: list[tuple[Array, Array]] = []
         for first in range(0, columns, width):
             own, padding = slice(first, first + width), (0, max(0, first + width - columns))
-            offsets = np.pad(bins.first_slots[own], padding, constant_values=bins.slots).astype(np.int32)
+            offsets = np.pad(bins.first_slots[own], padding, constant_values=bins.slots).astype(np.intp)
             self._blocks.append((np.pad(codes[:, own], ((0, 0), padding)), np.tile(offsets, _ROWS_IN_A_RUN)))
         self._columns = [column for cells, _ in self._blocks for column in cells.T]
-        self._stretch = _stretch_of(width)
+        self._width, self._stretch = width, _stretch_of(width)
         # The rows in the fullest slot. Until that is known, any may have all.
         self._fullest = self._count
         ones, counts = np.ones((1, self._count), np.int64), np.zeros((2, bins.slots), np.int64)
@@ -102,9 +98,12 @@ class BinnedRows:
                 gradients.add_apart(sums[:, :-1], totals)
                 sums[:] = 0
             some = slice(start, start + _ROWS_AT_A_TIME) if is_all else rows[start : start + _ROWS_AT_A_TIME]
-            values = [_take(vector, some) for vector in vectors]
+            values = [_take(vector, some).repeat(self._width) for vector in vectors]
             for cells, offsets in self._blocks:
-                self._stretch.add(_take(cells, some), offsets, values, into)
+                slots = self._stretch.slots_of(_take(cells, some), offsets)
+                for own_sums, own_values in zip(into, values, strict=True):
+                    # Not bincount, which is no quicker and adds in floats, with only 53 bits.
+                    np.add.at(own_sums, slots, own_values)
         gradients.add_apart(sums[:, :-1], totals)
 
     def _place(self, nodes: Array) -> dict[int, Array]:

@@ -73,8 +73,8 @@ class Batches:
         groups = [sizes[start : start + together] for start in range(0, len(sizes), together)]
         for group, chosen in zip(groups, rows.to(columns[0].device).split(list(map(sum, groups))), strict=True):
             gathered = (self._place(self._pinned(column.index_select(0, chosen))) for column in columns)
-            # Unlike those of split(), these parts may be changed in place, as a model may do with its input.
-            yield from zip(*(column.unsafe_split_with_sizes(group) for column in gathered), strict=True)
+            # Detached, so that a model may change its input in place, which torch forbids for split()'s own parts.
+            yield from zip(*(map(Tensor.detach, column.split(group)) for column in gathered), strict=True)
 
     def _place(self, tensor: Tensor) -> Tensor:
         # NumPy's default is float64 and torch's is float32.

@@ -38,6 +38,9 @@ def optimizer(model: nn.Module, settings: Train) -> torch.optim.Optimizer:
     is_sparse = any(getattr(module, "sparse", False) for module in model.modules())
     options["fused"] = not is_sparse and all(p.dtype == torch.float32 and p.is_contiguous() for p in parameters)
     if settings.optimizer == "sgd":
+        # A plain step is one operation already, and on a CPU fusing it costs a small model 7% of its time.
+        if not (settings.momentum or settings.weight_decay) and all(p.is_cpu for p in parameters):
+            options["fused"] = False
         return torch.optim.SGD(parameters, momentum=settings.momentum, **options)
     if settings.optimizer == "damped_sgd":
         # m = momentum * m + (1 - momentum) * g from m = 0. Left alone, torch would start from m = g.

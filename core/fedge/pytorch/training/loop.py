@@ -1,6 +1,5 @@
 """The default training loop. Sums stay on the device, so no step waits for a GPU."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ def train(task: TaskHooks, model: nn.Module, data: Any) -> dict[str, float]:
     optimizer, half = task.optimizer(model), _half_precision(task)
     scaler = torch.amp.GradScaler() if half == torch.float16 else None
     total, seen = torch.zeros((), device=task.device), 0
-    take_step = _plain_step(optimizer) or optimizer.step
     model.train()
     for step, (inputs, target) in enumerate(batches.shuffled(steps), start=1):
         if half:
@@ -33,30 +31,12 @@ def train(task: TaskHooks, model: nn.Module, data: Any) -> dict[str, float]:
             scaler.update()
         else:
             loss.backward()
-            take_step()
+            optimizer.step()
         size = batch_size(inputs, target)
         total.add_(loss.detach(), alpha=size)
         seen += size
         task.progress(step, steps)
     return {"loss": total.item() / seen}
-
-
-def _plain_step(optimizer: Optimizer) -> Callable[[], None] | None:
-    """For SGD with nothing added and nobody hooked in, its one line. torch's wrappers take a sixth of a small step."""
-    group, *others = optimizer.param_groups
-    extras = [others, *(group.get(key) for key in ("momentum", "weight_decay", "maximize"))]
-    hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, "step" in vars(optimizer)]
-    if type(optimizer) is not torch.optim.SGD or not group["fused"] or any(extras) or any(hooks):
-        return None
-    pairs = [(parameter, parameter.detach()) for parameter in group["params"]]
-
-    def step() -> None:
-        values = [value for parameter, value in pairs if parameter.grad is not None]
-        gradients = [parameter.grad for parameter, _ in pairs if parameter.grad is not None]
-        if values:
-            torch._foreach_add_(values, gradients, alpha=-float(group["lr"]))
-
-    return step
 
 
 def _zero_grad(optimizer: Optimizer) -> None:
