@@ -8,7 +8,6 @@ import pytest
 
 # Imports for annotations that still close a circle.
 KNOWN = [
-    "fedge.methods.* -> fedge.pytorch.training.local",
     "fedge_coordinator.live.fleet -> fedge_coordinator.live.exchange",
 ]
 
