@@ -1,6 +1,7 @@
 """One connection to the coordinator: its stream, and the transfers beside it."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import grpc
 
 from fedge.blob import INLINE_BYTES, Blob
 from fedge.daemon.threads import in_thread
+from fedge.errors import FedgeError
 from fedge.link.channel import client_options, credentials
 from fedge.link.identity import Identity
 from fedge.link.transfer import Arrival, Corrupt, Pacer, read_reply
@@ -17,6 +19,8 @@ from fedge.v1 import fleet_pb2 as pb
 from fedge.v1.fleet_pb2_grpc import FleetServiceStub
 from fedge.v1.rollout_pb2 import Holdings, Lineup
 from fedge.v1.rollout_pb2_grpc import RolloutServiceStub
+
+log = logging.getLogger(__name__)
 
 _WELCOME_SECONDS = 30
 # How gRPC reports a call that has ended. CancelledError is its word for a channel closed on this side.
@@ -69,10 +73,14 @@ class Connection:
     def backlog(self) -> int:
         return self._outbox.qsize()
 
-    async def download(self, assignment: str, blob: pb.Blob, path: Path, spare: Path, on_bytes: OnBytes) -> None:
+    async def download(
+        self, assignment: str, blob: pb.Blob, path: Path, spare: Path, allow: Callable[[int], int], on_bytes: OnBytes
+    ) -> None:
+        """`allow` says how many of the missing bytes may come next, or raises."""
         with await in_thread(Arrival, path, blob.digest, blob.size, spare) as arrival:
-            if arrival.offset < blob.size:
-                await self._pull(self._stub.Download, assignment, blob, arrival, blob.size, on_bytes)
+            while missing := blob.size - arrival.offset:
+                stop = arrival.offset + allow(missing)
+                await self._pull(self._stub.Download, assignment, blob, arrival, stop, on_bytes)
             arrival.finish()
 
     async def fetch_model(self, version: str, blob: pb.Blob, arrival: Arrival, stop: int, on_bytes: OnBytes) -> None:
@@ -93,12 +101,15 @@ class Connection:
         on_bytes("up", payload.size, 1)
         self.send(message)
 
-    async def upload(self, result: pb.Result, payload: Blob, on_bytes: OnBytes) -> None:
+    async def upload(self, result: pb.Result, payload: Blob, allow: Callable[[int], None], on_bytes: OnBytes) -> None:
+        """`allow` is told how many bytes the coordinator lacks, and may raise."""
         async with self._transfer(self._stub.Upload) as call:
             await call.write(pb.UploadPiece(result=result))
+            offset = (await read_reply(call)).offset
+            allow(payload.size - offset)
             return await self._pacers["up"].pump(
                 call,
-                (await read_reply(call)).offset,
+                offset,
                 payload.size,
                 lambda offset, length: pb.UploadPiece(data=payload.read(offset, length)),
                 lambda reply, length: on_bytes("up", length, reply.offset / payload.size),
@@ -137,6 +148,8 @@ class Connection:
                 while True:
                     on_message(await read_reply(self._stream))
         except Exception as error:
+            if not isinstance(error, LinkLost | TooLate | FedgeError):
+                log.exception("a fault in fedge, on a message from the coordinator")
             self._lose(LinkLost(grpc.StatusCode.INTERNAL, repr(error)))
 
     @asynccontextmanager

@@ -67,7 +67,7 @@ class Agent:
                 group.create_task(report_to_systemd(self._doing))
         finally:
             await self._assignments.close()
-            self._limits.save(self._config)
+            self._limits.budget.save()
             log.info("stopped")
 
     def _take(self, connection: Connection, message: pb.CoordinatorMessage) -> None:
@@ -81,10 +81,8 @@ class Agent:
             self._apply_limits()
             self._uplink.clock.check(self._uplink.connection is not None)
             self._lines_left = _MAX_LINES
-            if held := [
-                pb.Heartbeat.Held(assignment=key, job=h.assignment.job, round=h.assignment.round, progress=h.progress)
-                for key, h in self._assignments.held.items()
-            ]:
+            self._assignments.turn.pass_on_if_stalled()
+            if held := self._assignments.heartbeat():
                 self._uplink.send(pb.AgentMessage(heartbeat=pb.Heartbeat(held=held)))
             else:
                 release_memory()
@@ -93,7 +91,7 @@ class Agent:
     def _apply_limits(self) -> None:
         limits = self._limits
         limits.look(self._config, datetime.now())
-        limits.save(self._config)
+        limits.budget.save()
         if (sits_out := limits.sits_out(self._config)) != self._sat_out:
             log.info(f"sitting out: {sits_out}" if sits_out else "taking work again")
             self._sat_out = sits_out
@@ -138,15 +136,12 @@ class Agent:
             return
         line = line if self._lines_left else "(more output than 200 lines a second is left out)"
         log.info("job %s printed: %s", job_id, line, extra=about(job_id))
-        if self._config.share_logs:
-            self._limits.spend(len(line))
+        if self._config.share_logs and (length := len(line.encode())) <= self._limits.budget.left():
+            self._limits.budget.spend(length)
             self._uplink.send(pb.AgentMessage(log=pb.Log(job=job_id, text=line)))
 
     def _doing(self) -> str:
-        work = [
-            f"job {held.assignment.job}, round {held.assignment.round}: {held.assignment.kind} ({held.progress})"
-            for held in self._assignments.held.values()
-        ]
+        work = self._assignments.doing()
         notes = [self._uplink.problem, self._uplink.clock.fault, self._sat_out and f"sitting out: {self._sat_out}"]
         return "; ".join(filter(None, [*work, *self._models.doing(), *notes])) or "connected, and idle"
 

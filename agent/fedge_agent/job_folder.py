@@ -18,9 +18,11 @@ from fedge import bundle
 from fedge.blob import INLINE_BYTES, WHOLE_BYTES, Blob
 from fedge.errors import BadInput
 from fedge.files import sync, write_durably
+from fedge.link.transfer import bytes_arrived
 from fedge.settings.privacy import Privacy
 from fedge.settings.schema import parse_toml, validate
 from fedge.v1.fleet_pb2 import Assignment, Result
+from fedge.v1.fleet_pb2 import Blob as NamedBlob
 from fedge.worker.device_state import DeviceState
 
 # The ids and digests that a coordinator sends become file names.
@@ -67,6 +69,9 @@ class JobFolder:
 
     def has(self, digest: str) -> bool:
         return digest in self._whole
+
+    def missing_bytes(self, blob: NamedBlob) -> int:
+        return 0 if self.has(blob.digest) else blob.size - bytes_arrived(self._blobs / blob.digest, blob.size)
 
     def can_patch(self, assignment: Assignment) -> bool:
         """A base found on disk after a restart may be torn, which the digest of the outcome then shows."""

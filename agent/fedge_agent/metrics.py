@@ -5,7 +5,9 @@ from prometheus_client import Counter, Gauge
 CONNECTED = Gauge("fedge_agent_connected", "1 while the coordinator's stream is open.")
 CONNECTIONS = Counter("fedge_agent_connections", "Connections made.")
 SITTING_OUT = Gauge("fedge_agent_sitting_out", "1 while one of the owner's limits keeps work away.")
-WORK = Counter("fedge_agent_work", "Assignments by outcome: done, a job or system fault, or declined.", ["outcome"])
+WORK = Counter(
+    "fedge_agent_work", "Assignments by outcome: done, a job, data or system fault, or declined.", ["outcome"]
+)
 WORK_SECONDS = Counter("fedge_agent_work_seconds", "Time that workers spent on assignments.")
 WORKERS = Gauge("fedge_agent_workers", "Warm workers.")
 WORKER_MEMORY = Gauge("fedge_agent_worker_memory_bytes", "Resident memory of the workers.")
@@ -21,7 +23,7 @@ MODEL_TRIALS = Counter("fedge_agent_model_trials", "Checks of promoted models, b
 
 for _outcome in ("passed", "waiting", "failed"):
     MODEL_TRIALS.labels(_outcome)
-for _outcome in ("done", "job", "system", "unfit"):
+for _outcome in ("done", "job", "data", "system", "unfit"):
     WORK.labels(_outcome)
 for _direction in ("up", "down"):
     PAYLOAD_BYTES.labels(_direction)

@@ -14,9 +14,9 @@ from fedge.v1 import fleet_pb2 as pb
 from fedge.worker.process import Worker
 from fedge.worker_messages import Fault, Request, WorkFailed
 from fedge_agent import metrics
+from fedge_agent.budget import Budget
 from fedge_agent.connection import Connection, LinkLost
 from fedge_agent.job_folder import Code, Finished, JobFolder
-from fedge_agent.limits import Limits
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +32,26 @@ class Held:
     connection: Connection
     asked: asyncio.Event = field(default_factory=asyncio.Event)
     doing: str = "queued"
-    worker: Worker | None = None
+    # Its download is spread over days.
+    leaves_room: bool = False
     task: asyncio.Task[None] | None = None
 
-    @property
-    def progress(self) -> str:
-        return (self.worker and self.worker.progress) or self.doing
+
+def blobs_of(assignment: pb.Assignment) -> list[pb.Blob]:
+    return [assignment.bundle, *assignment.inputs.values(), *([assignment.patch] if assignment.patch_base else [])]
 
 
 class Transfers:
-    def __init__(self, limits: Limits) -> None:
-        self._limits, self._upload_turn = limits, asyncio.Lock()
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._upload_turn = budget, asyncio.Lock()
+
+    def take_inline(self, assignment: pb.Assignment, folder: JobFolder) -> None:
+        """They have come unasked, so they are kept and counted even if the work is declined."""
+        for blob in blobs_of(assignment):
+            if not folder.has(blob.digest) and Blob.of(data := blob.data).digest == blob.digest:
+                folder.mark_whole(blob.digest, data)
+                self._budget.spend(int(min(len(data), self._budget.left())))
+                metrics.PAYLOAD_BYTES.labels("down").inc(len(data))
 
     async def fetch_code(self, held: Held, folder: JobFolder) -> Code:
         bundle = held.assignment.bundle
@@ -64,29 +73,27 @@ class Transfers:
             folder.mark_whole(digest, folder.spare_blob.replace(folder.blob_path(digest)))
 
     async def fetch(self, held: Held, blob: pb.Blob, folder: JobFolder) -> Path | bytes:
-        if folder.has(digest := blob.digest):
-            return folder.source(digest)
-        if Blob.of(data := blob.data).digest == digest:
-            self._count(held, "down", len(data), 1)
-            folder.mark_whole(digest, data)
-        else:
+        if not folder.has(digest := blob.digest):
             path, count = folder.blob_path(digest), partial(self._count, held)
+            allow = partial(self._budget.reserve_part, held, leaves_room=held.leaves_room)
             await self._transfer(
-                held, lambda link: link.download(held.assignment.id, blob, path, folder.spare_blob, count)
+                held, lambda link: link.download(held.assignment.id, blob, path, folder.spare_blob, allow, count)
             )
             folder.mark_whole(digest, path)
         return folder.source(digest)
 
     async def hand_in(self, held: Held, finished: Finished) -> None:
         result, payload, count = finished.result, finished.payload, partial(self._count, held)
+        allow = partial(self._budget.reserve, held)
 
         async def deliver(connection: Connection) -> None:
             if connection.can_inline(payload, held.assignment):
                 held.asked.clear()
+                allow(payload.size)
                 return connection.send_whole(result, payload, count)
             async with self._upload_turn:
                 held.asked.clear()
-                return await connection.upload(result, payload, count)
+                return await connection.upload(result, payload, allow, count)
 
         held.doing = "waiting to upload"
         await self._transfer(held, deliver)
@@ -117,5 +124,5 @@ class Transfers:
 
     def _count(self, held: Held, direction: str, length: int, done: float) -> None:
         held.doing = f"{direction}loading, {done:.0%}"
-        self._limits.spend(length)
+        self._budget.spend(length, held)
         metrics.PAYLOAD_BYTES.labels(direction).inc(length)

@@ -8,22 +8,16 @@ from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge.worker_messages import Fault, WorkFailed
 from fedge_agent.config import Config
-from fedge_agent.job_folder import Code, JobFolder
+from fedge_agent.job_folder import Code
 from fedge_agent.limits import Limits
-from fedge_agent.transfers import Held
 
 
-def check_may_start(held: Held, folder: JobFolder, config: Config, limits: Limits) -> None:
+def check_may_start(assignment: pb.Assignment, limits: Limits) -> None:
     """Before anything is fetched."""
-    assignment = held.assignment
     if not 0 < assignment.protocol <= PROTOCOL:
         _decline(f"it speaks protocol {PROTOCOL}, and the coordinator {assignment.protocol}; upgrade the older")
-    patched = assignment.inputs["model"].digest if folder.can_patch(assignment) else assignment.patch.digest
-    missing = (blob for digest, blob in held.blobs.items() if not (folder.has(digest) or blob.data))
-    planned = sum(blob.size for blob in missing if blob.digest != patched)
-    planned += assignment.max_result_bytes if assignment.kind == "train" else 0
-    if reason := limits.forbids or limits.refusal(config, planned):
-        _decline(reason)
+    if limits.forbids:
+        _decline(limits.forbids)
 
 
 def check_may_run(assignment: pb.Assignment, code: Code, config: Config, state_dir: Path) -> None:

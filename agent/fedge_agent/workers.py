@@ -10,10 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedge.worker.process import Worker
-from fedge.worker_messages import REMOTE_INPUTS, Setup
+from fedge.worker.sandbox import admitted
+from fedge.worker_messages import REMOTE_INPUTS, Fault, Setup
 from fedge_agent import metrics
 from fedge_agent.config import Config
 from fedge_agent.job_folder import Code
+
+_GAVE_WAY = "the worker showed no step, and gave way to other work, since the owner's `memory` allows one worker"
 
 
 @dataclass
@@ -23,6 +26,14 @@ class _Warm:
     # The sandbox admits a socket by its inode, which is new once its provider has restarted.
     sockets: list[int]
     used_at: float
+    setup: Setup
+    # It admits the dataset likewise, which may be why a worker cannot read it.
+    dataset_files: set[tuple[int, int]]
+
+    def suits(self, config: Config, sockets: list[int]) -> bool:
+        if self.worker.last_fault == Fault.DATA and _dataset_files(self.setup) != self.dataset_files:
+            return False
+        return self.worker.is_alive and self.config is config and self.sockets == sockets
 
 
 class Workers:
@@ -39,17 +50,16 @@ class Workers:
         """The trial of a model has a `runner` of its own, which must read the model's folders."""
         warm, remote = self._warm.get(job_id), config.remote.get(code.dataset, {})
         sockets = list(map(_inode, remote.values()))
-        if not warm or not warm.worker.is_alive or warm.config is not config or warm.sockets != sockets:
+        if not warm or not warm.suits(config, sockets):
             self.end(job_id)
-            # A memory limit is for all job code on the device, so only one worker may hold it.
-            while len(self._warm) >= (1 if config.memory else config.warm_workers):
-                self.end(next(iter(self._warm)))
+            self._make_room(config)
             setup = replace(self._setup(code, config, readable), runner=runner)
             if remote:
                 Path(setup.scratch).mkdir(parents=True)
                 Path(setup.scratch, REMOTE_INPUTS).write_text(json.dumps(remote, default=str))
+            dataset_files = _dataset_files(setup)
             worker = Worker(setup, lambda line: self._on_output(job_id, line), config.memory)
-            warm = _Warm(worker, config, sockets, 0)
+            warm = _Warm(worker, config, sockets, 0, setup, dataset_files)
         self._warm.pop(job_id, None)
         self._warm[job_id], warm.used_at = warm, time.monotonic()
         return warm.worker
@@ -58,7 +68,7 @@ class Workers:
         """Hold busy workers still while the device is too hot, and end those that have been idle for long."""
         for job_id, warm in list(self._warm.items()):
             warm.worker.freeze(too_hot and warm.worker.is_busy)
-            if warm.worker.is_busy:
+            if warm.worker.is_busy and not (end_idle_now and warm.worker.is_withdrawn):
                 warm.used_at = time.monotonic()
             elif end_idle_now or not warm.worker.is_alive or time.monotonic() - warm.used_at > config.worker_idle:
                 self.end(job_id)
@@ -66,6 +76,16 @@ class Workers:
     def end(self, job_id: str) -> None:
         if warm := self._warm.pop(job_id, None):
             warm.worker.close()
+
+    def _make_room(self, config: Config) -> None:
+        """The caller has the turn, so a worker that is busy is either stalled or leaving withdrawn work."""
+        if config.memory:
+            # That limit is for all job code on the device, so only one worker may hold it.
+            while self._warm:
+                self._warm.popitem()[1].worker.close(_GAVE_WAY)
+        idle = [job_id for job_id, warm in self._warm.items() if not warm.worker.is_busy]
+        while len(idle) >= config.warm_workers:
+            self.end(idle.pop(0))
 
     def _setup(self, code: Code, config: Config, readable: Sequence[Path]) -> Setup:
         dataset = config.datasets.get(code.dataset)
@@ -82,6 +102,10 @@ class Workers:
             also_readable=list(map(str, (*config.sandbox_readable, *sockets, *readable))),
             hidden=list(map(str, (self._state_dir, *others))),
         )
+
+
+def _dataset_files(setup: Setup) -> set[tuple[int, int]]:
+    return admitted(setup.dataset, setup.hidden) if setup.sandboxed and setup.dataset else set()
 
 
 def _inode(socket: Path) -> int:

@@ -11,6 +11,7 @@ from fedge.job import parse_job
 from fedge.text import parse_duration, printable
 from fedge.worker import policy
 from fedge_agent import limits
+from fedge_agent.budget import OverBudget
 from fedge_agent.config import Config
 from fedge_coordinator import config
 
@@ -95,8 +96,14 @@ def test_battery_and_heat(tmp_path, monkeypatch):
 
 def test_the_byte_budget_starts_afresh_each_day(tmp_path):
     watch, settings = limits.Limits(tmp_path / "usage"), Config(daily_bytes="1kB")
-    watch.spend(600)
-    assert not watch.refusal(settings, 400) and watch.refusal(settings, 401) and watch.sits_out(settings)
+    watch.look(settings, datetime.now())
+    watch.budget.spend(600)
+    watch.budget.reserve("one", 300)
+    with pytest.raises(OverBudget, match="too little left"):
+        watch.budget.reserve("another", 101)
+    assert not watch.sits_out(settings)
+    watch.budget.spend(400)
+    assert watch.sits_out(settings)
     watch.look(settings, datetime(2100, 1, 1))
     assert not watch.sits_out(settings)
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from fedge import text
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
-from fedge.link.transfer import Arrival, Corrupt
+from fedge.link.transfer import Arrival, Corrupt, bytes_arrived
 from fedge.v1.fleet_pb2 import Blob
 from fedge.v1.rollout_pb2 import Release
 from fedge_agent import metrics
+from fedge_agent.budget import OverBudget
 from fedge_agent.connection import Connection, LinkLost
 from fedge_agent.models.resources import NotYet, Resources
 
@@ -27,12 +28,20 @@ class Fetcher:
         self._next_progress = 0.0
 
     async def fetch(self, name: str, folder: Path) -> Path:
+        try:
+            return await self._fetch(name, folder)
+        except OverBudget as error:
+            raise NotYet(error.why) from None
+        finally:
+            self._resources.limits.budget.release(self)
+
+    async def _fetch(self, name: str, folder: Path) -> Path:
         blob, path = self._release.files[name], folder / name
         # Unpacking a model with external data cuts its end off.
         if path in self._whole and path.exists() and path.stat().st_size == blob.size:
             return path
         # Before the file is opened, which hashes what it has so far.
-        if not path.exists() or path.stat().st_size != blob.size:
+        if bytes_arrived(path, blob.size) < blob.size:
             self._check_may_fetch(blob, path)
         for _ in range(_CORRUPT_TRIES):
             try:
@@ -48,8 +57,7 @@ class Fetcher:
         with await in_thread(Arrival, path, blob.digest, blob.size) as arrival:
             while arrival.offset < blob.size:
                 connection, allowed = self._check_may_fetch(blob, path)
-                stop = min(blob.size, arrival.offset + allowed)
-                await connection.fetch_model(self._release.id, blob, arrival, stop, self._count)
+                await connection.fetch_model(self._release.id, blob, arrival, arrival.offset + allowed, self._count)
             arrival.finish()
 
     def _check_may_fetch(self, blob: Blob, path: Path) -> tuple[Connection, int]:
@@ -57,16 +65,17 @@ class Fetcher:
         resources, config = self._resources, self._resources.config()
         if not resources.connection or resources.connection.lost.done():
             raise LinkLost
-        if (left := resources.limits.left(config)) == 0:
-            raise NotYet(resources.limits.over_budget(config, 1))
+        budget, missing = resources.limits.budget, blob.size - bytes_arrived(path, blob.size)
+        # A device with no dataset has no jobs to leave room for.
+        allowed = budget.reserve_part(self, missing, leaves_room=bool(config.datasets) and missing > budget.left(self))
         # Half a download that fills the disk would stop training too.
         there = path.stat().st_blocks * 512 if path.exists() else 0
         if blob.size - there + _SPARE_BYTES > shutil.disk_usage(path.parent).free:
             raise NotYet(f"its disk has no room for {text.size(blob.size)}")
-        return resources.connection, left or blob.size
+        return resources.connection, allowed
 
     def _count(self, direction: str, length: int, done: float) -> None:
-        self._resources.limits.spend(length)
+        self._resources.limits.budget.spend(length, self)
         metrics.PAYLOAD_BYTES.labels(direction).inc(length)
         if time.monotonic() > self._next_progress:
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS

@@ -17,6 +17,7 @@ from fedge_agent.connection import LinkLost, TooLate
 from fedge_agent.models.resources import NotForThisDevice, NotYet, Resources
 from fedge_agent.models.shelf import Shelf, Shelved
 from fedge_agent.models.trial import Trial
+from fedge_agent.unexpected import system_fault
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,12 @@ class Reconciler:
                 async with asyncio.timeout(_LOOK_SECONDS if self.efforts else None):
                     await self._news.wait()
             self._news.clear()
-            await self._settle()
+            try:
+                await self._settle()
+            except Exception as error:
+                system_fault(error, f"model {self.shelf.name}")
+                asyncio.get_running_loop().call_later(_FIRST_RETRY_SECONDS, self._news.set)
+                continue
             for effort in list(self.efforts.values()):
                 is_due = effort.release.id not in self.shelf.versions and time.monotonic() >= effort.due
                 if is_due and not self._news.is_set():
@@ -122,6 +128,8 @@ class Reconciler:
             self._put_off(effort, WorkFailed(Fault.UNFIT, "the coordinator cannot send its files just now"))
         except (FedgeError, OSError) as error:
             self._put_off(effort, WorkFailed.of(error))
+        except Exception as error:
+            self._put_off(effort, system_fault(error, f"model {self.shelf.name}"))
         else:
             metrics.MODEL_TRIALS.labels("passed").inc()
             self._news.set()
@@ -132,7 +140,7 @@ class Reconciler:
         effort.system_faults += error.fault == Fault.SYSTEM
         if error.fault == Fault.SYSTEM and effort.system_faults < _SYSTEM_TRIES:
             return
-        state = "waiting" if error.fault.declines else "failed"
+        state = "waiting" if error.fault.declines or error.fault == Fault.DATA else "failed"
         metrics.MODEL_TRIALS.labels(state).inc()
         effort.due, effort.pause = time.monotonic() + effort.pause, min(4 * effort.pause, _LONGEST_RETRY_SECONDS)
         self._set_state(effort, state, error.in_full if self._resources.config().share_logs else str(error))

@@ -8,6 +8,7 @@ from pathlib import Path
 from fedge_agent.config import Config
 from fedge_agent.connection import Connection
 from fedge_agent.limits import Limits
+from fedge_agent.turn import Turn
 from fedge_agent.workers import Workers
 
 
@@ -18,7 +19,7 @@ class Resources:
     limits: Limits
     workers: Workers
     # Shared with training, so that the owner's limits on memory and threads hold for both together.
-    work_turn: asyncio.Lock
+    work_turn: Turn
     download_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     # The last on which the coordinator spoke of models.
     connection: Connection | None = None

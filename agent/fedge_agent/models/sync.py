@@ -14,6 +14,7 @@ from fedge_agent.models import report
 from fedge_agent.models.reconciler import Reconciler
 from fedge_agent.models.resources import Resources
 from fedge_agent.models.shelf import Shelf, names_on_disk
+from fedge_agent.unexpected import system_fault
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +54,17 @@ class ModelSync:
             while True:
                 await self._must_sync.wait()
                 self._must_sync.clear()
-                if lineup := await self._sync():
-                    orders = {order.name: order for order in lineup.orders if _is_sound(order)}
-                    for name in orders.keys() | self._reconcilers.keys():
-                        (await self._reconciler(name, group)).follow(orders.get(name, pb.Order(name=name)))
+                try:
+                    await self._follow_lineup(group)
+                except Exception as error:
+                    system_fault(error, "promoted models")
+                    asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._must_sync.set)
+
+    async def _follow_lineup(self, group: asyncio.TaskGroup) -> None:
+        if lineup := await self._sync():
+            orders = {order.name: order for order in lineup.orders if _is_sound(order)}
+            for name in orders.keys() | self._reconcilers.keys():
+                (await self._reconciler(name, group)).follow(orders.get(name, pb.Order(name=name)))
 
     async def _sync(self) -> pb.Lineup | None:
         if not (connection := self._resources.connection):

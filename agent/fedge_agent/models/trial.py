@@ -141,7 +141,7 @@ class Trial:
             report = await self._call("score", ["schema"], model=model, metric=metric, **options)
         except WorkFailed as error:
             # Unreadable data or a missing package says nothing against the model, which needs neither.
-            if error.fault != Fault.UNFIT:
+            if error.fault not in (Fault.UNFIT, Fault.DATA):
                 raise
             log.warning("model %s: cannot score it: %s", self._shelf.name, error.in_full)
             return Findings(reason=f"not scored: {error}"[:500])
@@ -200,9 +200,12 @@ class Trial:
         if resources.limits.forbids:
             raise NotYet(resources.limits.forbids)
         readable = [self._folder, *([self._current.folder] if self._current else [])]
+        await resources.work_turn.take()
         worker = resources.workers.get(self._worker_key, self._code, resources.config(), _RUNNER, readable)
+        resources.work_turn.worker = worker
         request = Request(kind, release.round, {k: str(v) if isinstance(v, Path) else v for k, v in options.items()})
-        return await worker.call(request, {name: self._files[name] for name in inputs}, outputs, release.stall_seconds)
+        files = {name: self._files[name] for name in inputs}
+        return await worker.call(request, files, outputs, release.stall_seconds, gives_up=True)
 
     def _kept(self) -> Path | None:
         kept = DeviceState(self._resources.state_dir, self._release.job)

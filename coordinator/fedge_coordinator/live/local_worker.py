@@ -1,9 +1,9 @@
 """The coordinator's own use of job code, as for first weights and ONNX export. Each use gets a fresh worker."""
 
-import asyncio
 import errno
 import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,17 +16,21 @@ from fedge.worker.process import Worker
 from fedge.worker_messages import Fault, Report, Request, Setup, WorkFailed
 from fedge_coordinator.config import FILE_NAME, Config
 from fedge_coordinator.live.job_log import JobLog
-from fedge_coordinator.rounds.attendance import QUICK_TRIES
+from fedge_coordinator.live.worker_places import Use, WorkerPlaces
+from fedge_coordinator.rounds.round_zero import INITIALISE
 from fedge_coordinator.store.jobs import StoredJob
 
-_WORKERS_AT_ONCE = 2
+_TRIES = 3
 
 
 class LocalWorker:
     def __init__(self, state_dir: Path, scratch: Path, policy: Callable[[], Config], job_log: JobLog) -> None:
         self.scratch = scratch
         self._state_dir, self._policy, self._job_log = state_dir, policy, job_log
-        self._slots = asyncio.Semaphore(_WORKERS_AT_ONCE)
+        # Apart for each kind of request, so that an export never waits for a model() or a distillation.
+        self._places = defaultdict[str, WorkerPlaces](lambda: WorkerPlaces(quiet_seconds=20))
+        self._places[INITIALISE] = WorkerPlaces(quiet_seconds=5, usual_seconds=20)
+        self._places["export"] = WorkerPlaces(quiet_seconds=20, usual_seconds=60)
 
     def check_allowed(self, task: str, digest: str) -> None:
         if refusal := self._policy().refusal(task, digest, self._state_dir, "fedge-coordinator"):
@@ -50,14 +54,16 @@ class LocalWorker:
     ) -> Report:
         """`blobs` are the job's "bundle" and the worker's inputs."""
         self.check_allowed(stored.job().task, stored.hash)
-        tries_left, readable = QUICK_TRIES, [str(self.find_dataset(dataset))] if dataset else []
+        use, tries_left, readable = Use(), _TRIES, [str(self.find_dataset(dataset))] if dataset else []
         if readable:
             request = replace(request, options={**request.options, "dataset": readable[0]})
         while True:
             try:
-                async with self._slots:
-                    return await self._try(stored, request, blobs, {"result": result, **more_outputs}, readable)
+                async with self._places[request.kind].place_for(use):
+                    return await self._try(use, stored, request, blobs, {"result": result, **more_outputs}, readable)
             except WorkFailed as error:
+                if use.gave_way:
+                    continue
                 tries_left -= 1
                 if error.fault == Fault.DISK_FULL:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
@@ -66,6 +72,7 @@ class LocalWorker:
 
     async def _try(
         self,
+        use: Use,
         stored: StoredJob,
         request: Request,
         blobs: Mapping[str, Blob],
@@ -85,8 +92,8 @@ class LocalWorker:
                 also_readable=[*map(str, policy.sandbox_readable), *readable],
                 hidden=[str(self._state_dir)],
             )
-            worker = Worker(setup, lambda line: self._job_log.add_output(stored.id, "coordinator", line))
+            use.worker = worker = Worker(setup, lambda line: self._job_log.add_output(stored.id, "coordinator", line))
             try:
-                return await worker.call(request, inputs, outputs, stored.job().agents.stall)
+                return await worker.call(request, inputs, outputs, stored.job().agents.stall, gives_up=True)
             finally:
                 worker.close()

@@ -43,7 +43,7 @@ class Arrival:
             spare.rename(path)
         self._file = open_in_place(path)
         try:
-            self.offset = 0 if is_new else self._offset_reached()
+            self.offset = 0 if is_new else bytes_arrived(path, size)
             for chunk in self._blob.chunks(0, self.offset):
                 self._hasher.update(chunk)
             self._mark()
@@ -74,12 +74,16 @@ class Arrival:
         self._file.truncate(self._blob.size)
         return self._blob
 
-    def _offset_reached(self) -> int:
-        mark = self._blob.read(self._blob.size, 8)
-        return min(int.from_bytes(mark) if mark else self._path.stat().st_size, self._blob.size)
-
     def _mark(self) -> None:
         os.pwrite(self._file.fileno(), self.offset.to_bytes(8), self._blob.size)
+
+
+def bytes_arrived(path: Path, size: int) -> int:
+    """Where an Arrival in this file would go on from."""
+    if not path.exists():
+        return 0
+    mark = Blob("", size, path).read(size, 8)
+    return min(int.from_bytes(mark) if mark else path.stat().st_size, size)
 
 
 class Pacer:

@@ -19,12 +19,14 @@ from fedge import facts
 from fedge.errors import FedgeError
 from fedge.job import Job
 from fedge.pytorch.site import Site
+from fedge.pytorch.step_hooks import watch_dataset, watch_torch
 from fedge.pytorch.task import Task
 from fedge.pytorch.weights import Weights
 from fedge.seeds import derive_seed
 from fedge.settings.built_in import BUILT_IN
 from fedge.tensors.layout import Layout, TensorSpec
 from fedge.worker.choice import read_job
+from fedge.worker.steps import reading
 from fedge.worker_messages import MAX_METRIC_NAME, MAX_METRICS, Fault, Files, Setup, WorkFailed
 
 
@@ -36,6 +38,7 @@ class LoadedTask:
         self._schema_text = b""
         self._rarer_inputs: list[Any] = []
         self._last_layout: tuple[list[TensorSpec], Layout] | None = None
+        watch_torch()
 
     def _adopt_schema(self, text: bytes) -> None:
         schema = json.loads(text)
@@ -80,7 +83,11 @@ class LoadedTask:
         return self._last_layout[1]
 
     def _data(self, split: str) -> Any:
-        return self._from_site(split, lambda site: site.dataset(self._task, split))
+        def read(site: Site) -> Any:
+            watch_dataset(data := site.dataset(self._task, split))
+            return data
+
+        return self._from_site(split, read)
 
     @property
     def _local_facts(self) -> Any:
@@ -159,7 +166,8 @@ def count_samples(data: Any) -> int:
     data = data.dataset if isinstance(data, DataLoader) else data
     if data is not None and not hasattr(data, "__len__"):
         raise FedgeError("what Task.dataset returns needs a length, which weighs its update")
-    return 0 if data is None else len(data)
+    with reading():
+        return 0 if data is None else len(data)
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ from fedge.pytorch.onnx_trace import place_of, trace
 from fedge.pytorch.training.nested import call_model, map_tensors, tensors_in
 from fedge.pytorch.trial_inputs import Axis, TrialInputs
 from fedge.text import listing
+from fedge.worker.steps import step
 from fedge.worker_messages import Fault, WorkFailed
 
 # Protobuf holds 2 GiB, and the graph needs some of it.
@@ -70,8 +71,10 @@ def _write_checked(
 ) -> tuple[Reference, float]:
     example = inputs.batch(2)
     program, lengths = trace(model, example, _run(model, example), free)
+    step()
     _save(program, {**metadata, "lengths": json.dumps(lengths)} if lengths else metadata, path)
     del program
+    step()
     # A table of positions may allow nothing longer than the example.
     others = filter(inputs.runs, [inputs.batch(3, free, stretch) for stretch in (0.6, 1.7)] if free else [])
     session = open_session(path, cuda=False, threads=torch.get_num_threads())
@@ -103,6 +106,7 @@ def _without_bfloat16(model: nn.Module, example: Any) -> tuple[nn.Module, Any]:
 
 @torch.no_grad()
 def _run(model: nn.Module, inputs: Any) -> Any:
+    step()
     try:
         # On copies, since a model may change its input in place.
         output = call_model(model, map_tensors(Tensor.clone, inputs))

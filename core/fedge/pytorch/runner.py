@@ -18,6 +18,8 @@ from fedge.pytorch.training.examples import describe_input, random_example
 from fedge.pytorch.training.local import LocalRound
 from fedge.pytorch.trial_inputs import TrialInputs
 from fedge.settings.built_in import BUILT_IN
+from fedge.worker.faults import data_fault
+from fedge.worker.steps import stoppable
 from fedge.worker_messages import Fault, Files, Report, Request, WorkFailed
 
 
@@ -50,9 +52,12 @@ class TaskRunner(LoadedTask):
 
     def _example(self) -> Any:
         data = self._data("train")
+        if not (samples := count_samples(data)) and self.site:
+            # There may be some by the time that it is asked to train.
+            del self.site.loaded["train"]
         if type(self._task).example_input is not Task.example_input:
             return {}
-        return describe_input(data.dataset if isinstance(data, DataLoader) else data) if count_samples(data) else None
+        return describe_input(data.dataset if isinstance(data, DataLoader) else data) if samples else None
 
     def _initialise(self, request: Request, inputs: Files, outputs: Files) -> Report:
         weights = self._weights()
@@ -68,16 +73,18 @@ class TaskRunner(LoadedTask):
     def _train(self, request: Request, inputs: Files, outputs: Files) -> Report:
         data = self._data("train")
         if not (samples := count_samples(data)):
-            raise FedgeError("it has zero training samples")
+            raise data_fault("it has zero training samples")
         layout, kept = self._load(inputs)
         self._model.train()
         self._seed("train", request.round, self._agent)
         local = LocalRound(self._job, self._model, layout, inputs, kept, request.options, samples)
-        with local.steering(self._task):
-            metrics = checked_metrics(self._task.train(self._model, data), "train")
-        metrics |= self._job.method.after_training(local)
-        # Gradients would take as much memory again between rounds, and leak into the next one.
-        self._model.zero_grad()
+        try:
+            with stoppable(), local.steering(self._task):
+                metrics = checked_metrics(self._task.train(self._model, data), "train")
+            metrics |= self._job.method.after_training(local)
+        finally:
+            # Gradients would take as much memory again between rounds, and leak into the next one.
+            self._model.zero_grad()
         weights = self._weights()
         layout.check_matches(self._layout(weights))
         weights.write(layout, outputs["result"])
@@ -94,7 +101,8 @@ class TaskRunner(LoadedTask):
         self._model.eval()
         self._seed("evaluate", request.round, self._agent)
         self._task._statistics = None
-        metrics = checked_metrics(self._task.evaluate(self._model, data), "evaluate")
+        with stoppable():
+            metrics = checked_metrics(self._task.evaluate(self._model, data), "evaluate")
         outputs["result"].write(scores.encode(self._task._statistics))
         return Report(samples, metrics)
 

@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import Any
 
 from fedge.pytorch.task import Task
+from fedge.worker.steps import reading
 
 
 class Site:
@@ -14,7 +15,9 @@ class Site:
         self.loaded_under: Any = None
 
     def dataset(self, task: Task, split: str) -> Any:
-        return task.dataset(self.path, split)
+        with reading():
+            return task.dataset(self.path, split)
 
     def describe(self, task: Task) -> Any:
-        return task.describe(self.path)
+        with reading():
+            return task.describe(self.path)

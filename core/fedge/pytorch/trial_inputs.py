@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedge.pytorch.training.examples import random_like
 from fedge.pytorch.training.nested import call_model, map_tensors, tensors_in
+from fedge.worker.steps import step
 
 # Which of the example's tensors, and which of its axes.
 Axis = tuple[int, int]
@@ -34,6 +35,7 @@ class TrialInputs:
         return map_tensors(lambda tensor: self._like(tensor, shapes[next(numbers)], shortest), self._example)
 
     def runs(self, inputs: Any) -> bool:
+        step()
         try:
             with torch.no_grad():
                 call_model(self._model, inputs)

@@ -9,7 +9,6 @@ import numpy as np
 
 from fedge import scores
 from fedge.data.tables.schema import Encoded
-from fedge.errors import FedgeError
 from fedge.tensors.layout import Array
 from fedge.trees import quantiles
 from fedge.trees.binned import SHARD_ROWS, BinnedRows, Gradients
@@ -17,6 +16,8 @@ from fedge.trees.bins import Bins
 from fedge.trees.forest import Heading, leaf_values
 from fedge.trees.forest_chunks import Margins, read
 from fedge.trees.growing import read_level
+from fedge.worker.faults import data_fault
+from fedge.worker.steps import step
 from fedge.worker_messages import Files, Report
 
 Options = Mapping[str, Any]
@@ -44,6 +45,7 @@ class RawRows:
     def _add_round(self, nodes: Array) -> None:
         assert self._margins
         self._margins.values += leaf_values(self._heading, nodes, self.inputs)
+        step()
 
 
 class Training:
@@ -52,8 +54,8 @@ class Training:
     def __init__(self, heading: Heading, raw: RawRows, options: Options, inputs: Files) -> None:
         self.labels, self.skipped_share, self.margins = raw.labels, raw.skipped_share, raw.margins(options, inputs)
         self.bins, self._bins_digest = Bins.read(read(inputs["bins"]), len(heading.columns)), options["bins"]
-        step = math.ceil(len(self.labels) / math.ceil(len(self.labels) / SHARD_ROWS))
-        stretches = (slice(start, start + step) for start in range(0, len(self.labels), step))
+        length = math.ceil(len(self.labels) / math.ceil(len(self.labels) / SHARD_ROWS))
+        stretches = (slice(start, start + length) for start in range(0, len(self.labels), length))
         self.shards = [(rows, BinnedRows(heading, self.bins, raw.inputs[rows])) for rows in stretches]
 
     def catch_up(self, options: Options, inputs: Files) -> bool:
@@ -77,7 +79,7 @@ class TreeSite:
     def raw(self) -> RawRows:
         rows = self._read_rows("train")
         if rows is None or not len(rows.targets):
-            raise FedgeError("it has zero training samples")
+            raise data_fault("it has zero training samples")
         return RawRows(self._heading, rows)
 
     def train(self, options: Options, inputs: Files) -> tuple[Array, Report]:
@@ -98,6 +100,7 @@ class TreeSite:
         histograms = np.zeros((2, len(wanted), training.bins.slots), np.int64)
         for (_, shard), own in zip(training.shards, gradients, strict=True):
             shard.add_histograms(nodes, wanted, own, histograms)
+            step()
         return histograms, Report(len(training.labels), metrics)
 
     def evaluate(self, options: Options, inputs: Files) -> tuple[scores.Statistics | None, Report]:

@@ -7,6 +7,7 @@ from fedge import facts
 from fedge.data.tables.params import Params
 from fedge.data.tables.reader import Table, read_split
 from fedge.data.tables.schema import Encoded, Schema, describe
+from fedge.worker.steps import reading
 
 
 class Tables:
@@ -16,6 +17,7 @@ class Tables:
         # The table last described, which is about to be wanted again.
         self._latest: dict[Path, Table | None] = {}
 
+    @reading()
     def facts(self, agent: str) -> Any:
         if (path := self._path(agent)) not in self._facts:
             table = read_split(path, "train", self._params)
@@ -27,6 +29,7 @@ class Tables:
         """Call this before `rows`."""
         self._schema = schema
 
+    @reading()
     def rows(self, agent: str, part: str) -> Encoded | None:
         """`part` is "train" or "test"."""
         path = self._path(agent)

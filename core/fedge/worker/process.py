@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import shutil
 import signal
@@ -9,15 +10,14 @@ import site
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-
-import psutil
+from typing import Any
 
 from fedge import text
+from fedge.worker.watch import Watch
 from fedge.worker_messages import (
     MAX_MESSAGE_BYTES,
     MAX_METRIC_NAME,
@@ -31,8 +31,8 @@ from fedge.worker_messages import (
 
 _WATCH_SECONDS = 0.5
 _MAX_LINE_BYTES = 4096
-# Less CPU than this between two looks is a timer ticking, not work.
-_BUSY_CPU_SECONDS = 0.02
+# Work that no coordinator can withdraw may show no step for ten stall limits, and as long again for each GiB of input.
+_STALLS_TO_GIVE_UP, _LEAST_SECONDS_TO_GIVE_UP = 10, 60.0
 _PASSED_ON = {
     *("PATH", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD"),
     *("CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
@@ -44,20 +44,26 @@ class Worker:
     """Started at once, and warm until `close`. The process is replaced, not reused, after a fault of its own."""
 
     def __init__(self, setup: Setup, on_output: Callable[[str], None], memory_limit: int | None = None) -> None:
-        self.progress = ""
         self._setup, self._on_output, self._memory_limit = setup, on_output, memory_limit
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._watch = asyncio.get_running_loop(), Watch(setup.dataset, memory_limit is not None)
+        # Of the call under way.
         self._answer: asyncio.Future[Report] | None = None
-        self._partial_line, self._cpu_seconds, self._active_at, self._is_frozen = b"", 0.0, 0.0, False
+        self._step, self._stall_seconds, self._give_up_seconds = "", math.inf, math.inf
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._partial_line, self._is_frozen = b"", False
+        # How the last call failed, if it did.
+        self.last_fault: Fault | None = None
         Path(setup.scratch).mkdir(parents=True, exist_ok=True)
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        shared = [theirs.fileno(), self._watch.board]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-PBu", "-m", "fedge.worker.main", str(theirs.fileno()), json.dumps(asdict(setup))],
+                [sys.executable, "-PBu", "-m", "fedge.worker.main", *map(str, shared), json.dumps(asdict(setup))],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
+                pass_fds=shared,
                 cwd=setup.job_folder,
                 env=_environment(setup),
                 start_new_session=True,
@@ -74,7 +80,24 @@ class Worker:
 
     @property
     def is_busy(self) -> bool:
-        return self._answer is not None and not self._answer.done()
+        return self._answer is not None
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self.is_busy and self._watch.is_asked_to_stop
+
+    @property
+    def stepless_seconds(self) -> float:
+        return self._watch.stepless_seconds if self.is_busy else 0.0
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.stepless_seconds > self._stall_seconds
+
+    @property
+    def progress(self) -> str:
+        stalled = f"no step for {text.duration(self.stepless_seconds)}" if self.is_stalled else ""
+        return ", ".join(filter(None, [self._step, stalled]))
 
     async def call(
         self,
@@ -82,8 +105,55 @@ class Worker:
         inputs: Mapping[str, Path | bytes],
         outputs: Mapping[str, Path],
         stall_seconds: float = 600,
+        gives_up: bool = False,
     ) -> Report:
-        """Raises WorkFailed. Cancelling the call ends the worker."""
+        """Raises WorkFailed. Cancelling the call ends the worker, unless the work was withdrawn first.
+
+        Work that uses the CPU and shows no step goes on for as long as the caller waits, unless that `gives_up`.
+        """
+        assert not self.is_busy
+        self._give_up_seconds = _give_up_seconds(stall_seconds, inputs) if gives_up else math.inf
+        self._watch.begin()
+        self._send(request, inputs, outputs)
+        # Only now, or a file that cannot be opened would leave the worker busy, and so never ended.
+        answer: asyncio.Future[Report] = self._loop.create_future()
+        self._answer, self._stall_seconds = answer, stall_seconds
+        self._idle.clear()
+        self._timer = self._loop.call_later(_WATCH_SECONDS, self._look)
+        try:
+            return await answer
+        finally:
+            if self._answer is answer and not self.is_withdrawn:
+                self.close()
+
+    def withdraw(self) -> None:
+        """Have the work stop at its next step, and the worker stay warm. It may write its outputs until it is idle."""
+        if self.is_busy:
+            self._watch.ask_to_stop()
+            self._step = ""
+
+    async def until_idle(self) -> None:
+        await self._idle.wait()
+
+    def freeze(self, frozen: bool) -> None:
+        if frozen != self._is_frozen:
+            self._is_frozen = frozen
+            self._signal(signal.SIGSTOP if frozen else signal.SIGCONT)
+
+    def close(self, why: str = "the worker was ended") -> None:
+        """A call under way fails with `why`."""
+        if self._output.closed:
+            return
+        self._signal(signal.SIGKILL)
+        self._read_output()
+        for source in (self._socket, self._output):
+            self._loop.remove_reader(source.fileno())
+            source.close()
+        self._watch.close()
+        self._end_call(_system_fault(why))
+        self._loop.run_in_executor(None, self._clean_up)
+
+    def _send(self, request: Request, inputs: Mapping[str, Path | bytes], outputs: Mapping[str, Path]) -> None:
         paths = {name: source for name, source in inputs.items() if isinstance(source, Path)}
         small = {name: source for name, source in inputs.items() if isinstance(source, bytes)}
         names = {"small": {name: len(data) for name, data in small.items()}, "inputs": [*paths], "outputs": [*outputs]}
@@ -99,37 +169,25 @@ class Worker:
             for descriptor in descriptors:
                 os.close(descriptor)
 
-        # Only now, or a file that cannot be opened would leave the worker busy, and so never ended.
-        self._answer = self._loop.create_future()
-        self.progress, self._active_at = "", time.monotonic()
-        self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch, stall_seconds)
-        try:
-            return await self._answer
-        except BaseException as error:
-            # In a simulation, one agent's fault in job code must not cost all the others a new worker.
-            harmless = (Fault.JOB,) if self._setup.split else ()
-            if not (isinstance(error, WorkFailed) and (error.fault.declines or error.fault in harmless)):
-                self.close()
-            raise
-        finally:
-            self._timer.cancel()
-
-    def freeze(self, frozen: bool) -> None:
-        if frozen != self._is_frozen:
-            self._is_frozen = frozen
-            self._signal(signal.SIGSTOP if frozen else signal.SIGCONT)
-
-    def close(self) -> None:
-        if self._output.closed:
+    def _end_call(self, outcome: Report | WorkFailed) -> None:
+        answer, self._answer = self._answer, None
+        if not answer:
             return
-        self._signal(signal.SIGKILL)
-        self._read_output()
-        for source in (self._socket, self._output):
-            self._loop.remove_reader(source.fileno())
-            source.close()
-        if self._answer:
-            self._answer.cancel()
-        self._loop.run_in_executor(None, self._clean_up)
+        self._timer.cancel()
+        self._idle.set()
+        self._step, self.last_fault = "", outcome.fault if isinstance(outcome, WorkFailed) else None
+        if self.last_fault and not self._survives(self.last_fault):
+            self.close()
+        if answer.cancelled():
+            return
+        if isinstance(outcome, WorkFailed):
+            answer.set_exception(outcome)
+        else:
+            answer.set_result(outcome)
+
+    def _survives(self, fault: Fault) -> bool:
+        # In a simulation, one agent's fault in job code must not cost all the others a new worker.
+        return fault.declines or fault == Fault.DATA or (fault == Fault.JOB and bool(self._setup.split))
 
     def _clean_up(self) -> None:
         self._process.wait()
@@ -140,28 +198,28 @@ class Worker:
             if not self._output.closed:
                 os.killpg(self._process.pid, number)
 
-    def _watch(self, stall_seconds: float) -> None:
-        if trouble := self._trouble(stall_seconds):
-            self._fail(trouble)
-        self._timer = self._loop.call_later(_WATCH_SECONDS, self._watch, stall_seconds)
+    def _look(self) -> None:
+        self._timer = self._loop.call_later(_WATCH_SECONDS, self._look)
+        self._watch.look(self._process.pid, self._is_frozen)
+        if trouble := self._trouble():
+            self.close(trouble)
+        elif self.stepless_seconds > self._give_up_seconds:
+            cause = f"its code showed no step for {text.duration(self._give_up_seconds)}, and may loop for ever"
+            remedy = "if it is only slow, call self.progress() or raise [agents] stall"
+            self._end_call(WorkFailed(Fault.JOB, f"job fault: {cause}; {remedy}"))
 
-    def _fail(self, reason: str) -> None:
-        if self._answer and not self._answer.done():
-            self._answer.set_exception(WorkFailed(Fault.SYSTEM, f"system fault: {reason}"))
-
-    def _trouble(self, stall_seconds: float) -> str | None:
+    def _trouble(self) -> str | None:
         if (status := self._process.poll()) is not None:
             if status == -signal.SIGKILL:
                 return "the worker was killed (SIGKILL), most likely for want of memory"
             return f"the worker died ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
-        cpu_seconds, memory = _usage(self._process.pid, self._memory_limit is not None)
-        if self._is_frozen or abs(cpu_seconds - self._cpu_seconds) > _BUSY_CPU_SECONDS:
-            self._active_at = time.monotonic()
-        self._cpu_seconds = cpu_seconds
-        if self._memory_limit and memory > self._memory_limit:
-            return f"the worker took {text.size(memory)} of memory; the owner allows {text.size(self._memory_limit)}"
-        if time.monotonic() - self._active_at > stall_seconds:
-            return f"the worker stalled: no step and no CPU use for {text.duration(stall_seconds)}"
+        watch, limit = self._watch, self._memory_limit
+        if limit and watch.memory > limit:
+            return f"the worker took {text.size(watch.memory)} of memory; the owner allows {text.size(limit)}"
+        if watch.lifeless_seconds > self._stall_seconds:
+            return f"the worker stalled: no step and no CPU use for {text.duration(self._stall_seconds)}"
+        if watch.overrun_seconds > self._stall_seconds:
+            return "the worker went on with withdrawn work"
         return None
 
     def _read_message(self) -> None:
@@ -170,25 +228,23 @@ class Worker:
             data = self._socket.recv(MAX_MESSAGE_BYTES)
         if not data:
             self._loop.remove_reader(self._socket.fileno())
-        elif self._answer and not self._answer.done():
+        elif self.is_busy:
             try:
-                self._take(data, self._answer)
+                self._take(json.loads(data))
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-                self._fail("the worker sent a message that makes no sense")
+                self.close("the worker sent a message that makes no sense")
 
-    def _take(self, data: bytes, answer: asyncio.Future[Report]) -> None:
-        message = json.loads(data)
+    def _take(self, message: Any) -> None:
         if "step" in message:
-            self.progress = f"step {int(message['step'])} of {int(message['steps'])}"[:60]
-            self._active_at = time.monotonic()
+            self._step = f"step {int(message['step'])} of {int(message['steps'])}"[:60]
         elif "fault" in message:
             reason, private = (_clean(message[key], 2000) for key in ("reason", "private"))
-            answer.set_exception(WorkFailed(Fault(message["fault"]), reason, private))
+            self._end_call(WorkFailed(Fault(message["fault"]), reason, private))
         else:
             metrics = list(message["metrics"].items())[:MAX_METRICS]
             samples = min(max(int(message["samples"]), 0), 2**53)
             named = {_clean(name, MAX_METRIC_NAME): float(value) for name, value in metrics}
-            answer.set_result(Report(samples, named, bool(message["state_was_lost"])))
+            self._end_call(Report(samples, named, bool(message["state_was_lost"])))
 
     def _read_output(self) -> None:
         with suppress(BlockingIOError):
@@ -206,15 +262,13 @@ def _clean(value: object, limit: int) -> str:
     return str(value)[:limit].encode(errors="replace").decode()
 
 
-def _usage(pid: int, with_memory: bool) -> tuple[float, int]:
-    """CPU seconds and memory of a worker and its children. Pages that they share count once."""
-    cpu_seconds, memory = 0.0, 0
-    with suppress(psutil.Error):
-        worker = psutil.Process(pid)
-        for process in (worker, *worker.children(recursive=True)):
-            cpu_seconds += sum(process.cpu_times()[:4])
-            memory += process.memory_full_info().pss if with_memory else 0
-    return cpu_seconds, memory
+def _system_fault(reason: str) -> WorkFailed:
+    return WorkFailed(Fault.SYSTEM, f"system fault: {reason}")
+
+
+def _give_up_seconds(stall_seconds: float, inputs: Mapping[str, Path | bytes]) -> float:
+    size = sum(source.stat().st_size for source in inputs.values() if isinstance(source, Path))
+    return max(_STALLS_TO_GIVE_UP * stall_seconds, _LEAST_SECONDS_TO_GIVE_UP) * (1 + size / 2**30)
 
 
 def _environment(setup: Setup) -> dict[str, str]:

@@ -11,6 +11,7 @@ import socket
 import struct
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from glob import glob
 from pathlib import Path
 from typing import NamedTuple
@@ -85,6 +86,15 @@ def confine(readable: Collection[str], writable: Iterable[str], hidden: Iterable
     _check(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
     _restrict_files(grants)
     _restrict_calls(_CALLS[platform.machine()])
+
+
+def admitted(path: str, hidden: Iterable[str]) -> set[tuple[int, int]]:
+    """The files that a grant of `path` holds on to. What replaces one of them, or is mounted over it, is outside."""
+    secrets = [Path(each).resolve() for each in hidden]
+    with suppress(OSError):
+        found = (granted.stat() for granted, _ in _around(Path(path).resolve(), _READ, secrets))
+        return {(status.st_dev, status.st_ino) for status in found}
+    return set()
 
 
 def _expand(patterns: str) -> list[str]:

@@ -50,7 +50,7 @@ class CachedImages(Dataset[tuple[Tensor, Tensor]]):
         if row < len(self.cache):
             return self.cache[row], self.labels[row]
         if (pixels := decode(self._paths[row], self._size)) is None:
-            raise FedgeError("an image was removed or damaged while the job ran; restart the agent to list them again")
+            raise FedgeError("an image was removed or damaged while the job ran")
         return torch.tensor(pixels), self.labels[row]
 
     def require_some(self) -> None:
