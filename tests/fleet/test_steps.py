@@ -50,6 +50,17 @@ def test_under_a_memory_limit_a_worker_with_no_step_gives_way(fleet):
     assert most == 1 and "gave way to other work" in fleet.log("a")
 
 
+@pytest.mark.slow
+def test_a_worker_with_no_step_is_left_out_and_ended_under_privacy_too(fleet):
+    fleet.add_agents("a", "b", "c", "d")
+    (fleet.data("d") / "spin").touch()
+    job = fleet.submit(SPINS, rounds=10**6, agents={"stall": 3}, privacy={"secure_aggregation": True})
+    said = []
+    fleet.until(job, lambda view: said.append(view["reason"]) or "ending its worker" in fleet.log("d"), 180)
+    fleet.until(job, lambda view: view["round"] >= 1)
+    assert any("waiting for d, working" in each for each in said) and not any("d, no step" in each for each in said)
+
+
 OWN_LOOPS = """
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
