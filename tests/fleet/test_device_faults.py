@@ -96,12 +96,33 @@ def test_a_table_that_is_replaced_comes_back_to_a_trees_job(fleet):
     fleet.until(job, lambda view: view["rounds"] and "b" in view["rounds"][-1]["agents"])
 
 
-def test_an_unexpected_exception_in_the_agent_is_logged_and_reported(fleet):
+@pytest.fixture
+def buggy(fleet):
+    """A fleet whose agent `a` has a bug."""
     fleet.enrol("a", {"data": fleet.site("a")})
     fleet.start("a", environment={"PYTHONPATH": str(Path(__file__).parents[1] / "support" / "buggy")})
-    job = fleet.submit(agents={"min": 1})
-    eventually(lambda: "system fault: an unexpected KeyError in the agent" in fleet.fedge("job", "logs", job).stdout)
-    assert "Traceback" in fleet.log("a") and "Alice" not in fleet.fedge("job", "logs", job).stdout
+    yield fleet
     # The fleet's own check allows no traceback.
     fleet.stop("a")
     fleet.log_file("a").write_text("")
+
+
+def is_reported(fleet, *command):
+    said = fleet.fedge(*command, "--json").stdout
+    assert "Alice" not in said
+    return "system fault: an unexpected KeyError in the agent" in said
+
+
+def test_an_unexpected_exception_in_an_assignment_is_logged_and_reported(buggy):
+    job = buggy.submit(agents={"min": 1})
+    eventually(lambda: is_reported(buggy, "job", "logs", job))
+    assert "Traceback" in buggy.log("a")
+
+
+@pytest.mark.slow
+def test_an_unexpected_exception_in_a_models_trial_is_logged_and_reported(buggy):
+    buggy.add_agents("b")
+    job = buggy.finish(buggy.submit(name="model", rounds=1, agents={"min": 1}))
+    buggy.fedge("model", "promote", job["id"])
+    eventually(lambda: is_reported(buggy, "model", "show", "model"))
+    assert "model model: a fault in fedge\nTraceback" in buggy.log("a")

@@ -1,10 +1,11 @@
-"""Gives an agent a bug on the path of every assignment."""
+"""Gives an agent a bug on the path of every assignment, and of every promoted model."""
 
 from fedge_agent import vetting
+from fedge_agent.models.trial import Trial
 
 
-def check_may_start(*_):
+def fail(*_):
     raise KeyError("Alice")
 
 
-vetting.check_may_start = check_may_start
+vetting.check_may_start = Trial.run = fail
