@@ -114,7 +114,7 @@ def test_exception_text_and_output_stay_on_the_device_unless_shared(trio, tmp_pa
     job = write_job(tmp_path / "broken", code, agents={"min": 1, "per_round": 1, "select": {}})
     failed = trio.fedge("job", "submit", job, "--wait", status=1)
     told = failed.stdout + trio.fedge("job", "logs", "broken").stdout
-    assert "job fault: ValueError at task.py:4" in told and "\x1b" not in told
+    assert "data fault: reading it raised ValueError at task.py:4" in told and "\x1b" not in told
     assert ("cannot parse Alice" in told, "row of Alice" in told) == (is_shared, is_shared)
     assert "cannot parse Alice" in trio.log("a")
     trio.configure("a", share_logs=None)
