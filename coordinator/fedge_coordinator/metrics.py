@@ -5,20 +5,10 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from fedge.exchange.reply import Cause
+
 _SECONDS = (0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3600, 10800)
 _MAX_METRICS_OF_A_JOB = 32
-# Words that mark each kind of rejection, tried in this order.
-_REJECTIONS = {
-    "declined": "declined: ",
-    "job_fault": "job fault: ",
-    "system_fault": "system fault: ",
-    "exploded": "exploded update",
-    "non_finite": " holds ",
-    "silent": "silent for",
-    "too_slow": "too slow",
-    "revoked": "revoked",
-    "invalid": "",
-}
 JOB_STATES = ("waiting", "running", "paused", "completed", "failed", "aborted")
 AGENT_STATES = ("online", "sitting_out", "offline", "revoked")
 DEVICE_STATES = ("running", "updating", "waiting", "offline", "failed", "skipped")
@@ -57,7 +47,7 @@ for _metric, _values in (
     (ROLLOUTS, ("promoted", "canary_passed", "canary_failed", "rolled_back")),
     (PHASE_SECONDS, ("describe", "initialise", "train", "masking", "reduce", "evaluate", "commit")),
     (PAYLOAD_BYTES, ("up", "down")),
-    (REJECTIONS, tuple(_REJECTIONS)),
+    (REJECTIONS, tuple(cause for cause in Cause if cause != Cause.RESTING)),
     (ENROLMENTS, ("issued", "refused", "limited")),
 ):
     for _value in _values:
@@ -76,7 +66,8 @@ def count_round(job_name: str, record: Mapping[str, Any]) -> None:
     if "privacy" in record:
         EPSILON.labels(job_name).set(record["privacy"]["epsilon"])
     for rejection in record["rejected"]:
-        REJECTIONS.labels(next(kind for kind, words in _REJECTIONS.items() if words in rejection["reason"])).inc()
+        if rejection["code"] != Cause.RESTING:
+            REJECTIONS.labels(rejection["code"]).inc()
     names = _metric_names.setdefault(job_name, set())
     for name, value in record["metrics"].items():
         # Devices choose these names, so their number is capped.

@@ -13,23 +13,33 @@ from fedge.tensors import patch
 from fedge.tensors.layout import DTYPES, Array, Layout, Slice
 from fedge.tensors.vector import is_trained
 
-# In root mean squares of a tensor's change. What a step leaves out is sent in later rounds, so steps shrink in a
-# job's last rounds, and stay smaller in a short job, or where a device is not in every round.
-_LAST_STEPS = (0.5, 1.25, 2.0)
+# Steps are in root mean squares of a tensor's change. What one leaves out is sent in later rounds, so they shrink in
+# a job's last rounds, and stay smaller in a short job, or where a device is not in every round.
+_LAST_SHARES = (1 / 6, 5 / 12, 2 / 3)
 _STEP_FOR_EACH_ROUND = 1 / 8
 _STEP_WHEN_SAMPLED = 1.0
+_COARSEST_STEP = 3.0
+# Two degrees of fineness halve a step. At the last, it is about an eighth. At the safe one it is about 1, which is
+# too fine for errors to grow.
+_FINEST, _SAFE_FINENESS = 9, 3
+# Shares of what was left out that come back in the next change.
+_FAINT_ECHO, _STRONG_ECHO = 0.1, 0.25
 
 # JSON, since it travels in an assignment's options.
 Codec = dict[str, Any]
 
 
-def codec_for(job: JobSettings, method: Method, number: int, direction: Literal["up", "down"]) -> Codec | None:
+def codec_for(
+    job: JobSettings, method: Method, number: int, direction: Literal["up", "down"], fineness: int = 0
+) -> Codec | None:
     """None for exact. The daemon clips and masks whole updates."""
     if direction == "up" and job.privacy.is_on:
         return None
     match job.transfer.compression:
         case "auto" if method.coarsest_step:
-            step = min(method.coarsest_step, _STEP_FOR_EACH_ROUND * job.rounds, *_LAST_STEPS[job.rounds - number :][:1])
+            coarsest = min(method.coarsest_step, _COARSEST_STEP * 2 ** (-fineness / 2))
+            share = (*_LAST_SHARES[job.rounds - number :], 1)[0]
+            step = min(coarsest * share, _STEP_FOR_EACH_ROUND * job.rounds)
             is_sampled = job.agents.per_round is not None and direction == "up"
             return {"name": "nearest", "step": min(step, _STEP_WHEN_SAMPLED) if is_sampled else step}
         case "float16":
@@ -37,6 +47,26 @@ def codec_for(job: JobSettings, method: Method, number: int, direction: Literal[
         case "fedpaq" if direction == "up":
             return {"name": "stochastic", "bits": job.transfer.bits or 8}
     return None
+
+
+def next_fineness(fineness: int, layout: Layout, before: Blob, after: Blob, residual: Blob) -> int:
+    """Where a round of training goes much of the way to an optimum, the devices ask again for what a patch left out.
+
+    The residual then counts twice, and under a coarse step each round's error is larger than the last. So the step
+    shrinks for as long as the next change echoes the residual.
+    """
+    echoed, left_out, changed = patch.overlap(layout, before, after, residual)
+    # One agent's update is on the grid already, and leaves nothing out to be echoed.
+    if left_out <= changed / 100 and fineness < _SAFE_FINENESS:
+        return _SAFE_FINENESS
+    if echoed < _FAINT_ECHO * left_out:
+        return max(fineness - 1, 0)
+    return min(fineness + (3 if echoed > _STRONG_ECHO * left_out else 1), _FINEST)
+
+
+def adapts(method: Method) -> bool:
+    """Work that outlasts a round must keep its codec, and a step that is fine already has nothing to gain."""
+    return not method.is_asynchronous and method.coarsest_step > _COARSEST_STEP * 2 ** (-_FINEST / 2)
 
 
 def quantiser(codec: Codec, seed: int = 0) -> patch.Quantiser:

@@ -52,7 +52,7 @@ def choose_method(table: Mapping[str, Any]) -> Method:
 
 
 def _named(names: tuple[str, ...]) -> type[Method]:
-    methods = {name: _built_in(name) if name in METHODS else _installed(name) for name in names}
+    methods = {name: method_class(name) if name in METHODS else _installed(name) for name in names}
     return methods[names[0]] if len(names) == 1 else _composed(tuple(methods.items()))
 
 
@@ -76,7 +76,7 @@ def _folded(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
-def _built_in(name: str) -> type[Method]:
+def method_class(name: str) -> type[Method]:
     method: type[Method] = pkgutil.resolve_name(found) if isinstance(found := METHODS[name], str) else found
     return method
 

@@ -42,8 +42,8 @@ def listing(items: Iterable[str], most: int = 3, separator: str = ", ") -> str:
     return separator.join(everything[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
 def parse_duration(text: str) -> float:

@@ -68,6 +68,9 @@ class Fault(StrEnum):
     # The device's data could not be read, or there is none. That may pass by itself.
     DATA = "data"
     SYSTEM = "system"
+    # Under `[privacy]` a device checks its own update.
+    NON_FINITE = "non_finite"
+    EXPLODED = "exploded"
     # This device cannot run the job at all, such as for want of a package.
     UNFIT = "unfit"
     DISK_FULL = "disk_full"
@@ -94,7 +97,9 @@ class WorkFailed(FedgeError):
             return cls.for_a_full_disk(str(error))
         if isinstance(error, OSError):
             return cls(Fault.UNFIT, f"system fault: {error.strerror}", str(error))
-        return error if isinstance(error, WorkFailed) else cls(Fault.JOB, str(error))
+        if isinstance(error, WorkFailed):
+            return error
+        return cls(Fault.NON_FINITE if error.code == Fault.NON_FINITE else Fault.JOB, str(error))
 
     @classmethod
     def for_a_full_disk(cls, private: str = "") -> "WorkFailed":

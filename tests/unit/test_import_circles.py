@@ -6,18 +6,10 @@ from graphlib import CycleError, TopologicalSorter
 import grimp
 import pytest
 
-# Imports for annotations that still close a circle.
-KNOWN = [
-    "fedge_coordinator.live.fleet -> fedge_coordinator.live.exchange",
-]
-
 
 @pytest.fixture(scope="module")
 def imports():
     graph = grimp.build_graph("fedge", "fedge_agent", "fedge_coordinator", "fedge_admin", cache_dir=None)
-    for expression in KNOWN:
-        for known in graph.find_matching_direct_imports(expression):
-            graph.remove_import(**known)
     return [(module, other) for module in graph.modules for other in graph.find_modules_directly_imported_by(module)]
 
 

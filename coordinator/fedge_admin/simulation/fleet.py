@@ -11,7 +11,7 @@ from typing import TypeVar
 from fedge.blob import Blob
 from fedge.errors import FedgeError
 from fedge.exchange.named_sums import Scores
-from fedge.exchange.reply import Reply
+from fedge.exchange.reply import Cause, Reply
 from fedge.exchange.script import Ask
 from fedge.exchange.want import Want
 from fedge.exchange.work import DESCRIBE, MASKING, Work, fingerprint
@@ -23,7 +23,7 @@ from fedge_admin.simulation.options import Conditions
 from fedge_admin.simulation.scratch import Scratch
 from fedge_admin.simulation.stage import Stage
 from fedge_coordinator.rounds.attendance import Attendance, Stamp
-from fedge_coordinator.rounds.events import Cause, Delivered, Failed
+from fedge_coordinator.rounds.events import Delivered, Failed
 
 T = TypeVar("T")
 
@@ -134,7 +134,7 @@ def _checked(want: Want, reply: Reply) -> Delivered | Failed:
             raise FedgeError(f"its result has {reply.payload.size} bytes, and this exchange allows {want.most_bytes}")
         return Delivered(want.check(reply))
     except FedgeError as error:
-        return Failed(reply.agent, str(error))
+        return Failed(reply.agent, str(error), Cause.of_check(error))
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -5,7 +5,7 @@ import time
 
 from fedge.v1.fleet_pb2 import CoordinatorMessage, Pulse
 from fedge_coordinator.coordinator import Coordinator
-from fedge_coordinator.live.fleet import Session
+from fedge_coordinator.live.session import Session
 
 _TICK_SECONDS, _PULSE_SECONDS = 0.25, 2.5
 _PROMISED_SECONDS = 5

@@ -14,7 +14,7 @@ from fedge.job import Job
 from fedge.privacy.masks import LARGEST_SMALL_COHORT
 from fedge.settings.built_in import task_version
 from fedge.v1 import fleet_pb2 as pb
-from fedge_coordinator.live.fleet import Session
+from fedge_coordinator.live.session import Session
 from fedge_coordinator.live.spool import Spool
 from fedge_coordinator.rounds.attendance import Attendance, Stamp
 from fedge_coordinator.rounds.record import Tally

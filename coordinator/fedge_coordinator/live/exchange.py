@@ -4,17 +4,18 @@ import asyncio
 import math
 from collections import Counter
 from dataclasses import replace
+from typing import Protocol
 
 from fedge.blob import WHOLE_BYTES, Blob
 from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
-from fedge.exchange.reply import Replies, Reply
+from fedge.exchange.reply import Cause, Replies, Reply
 from fedge.exchange.script import Ask
 from fedge.exchange.who import Buffer, SecretDraw
 from fedge.text import count, listing
 from fedge.v1 import fleet_pb2 as pb
 from fedge_coordinator.live.assignments import MAX_BYTES_IN_MEMORY, Assignments, JobContext
-from fedge_coordinator.live.fleet import Fleet, Session
+from fedge_coordinator.live.session import Session
 from fedge_coordinator.rounds import events
 from fedge_coordinator.rounds.machine import machine_for
 from fedge_coordinator.rounds.record import Tally
@@ -29,8 +30,23 @@ _STATE_LOST = (
 _NOBODY = "no agent is online: start `fedge-agent run` on the devices, or see `fedge agent list`"
 
 
+class Connected(Protocol):
+    """What an exchange needs of the Fleet, which passes agents' messages on to it."""
+
+    sessions: dict[str, Session]
+    exchanges: list["Exchange"]
+
+    def now(self) -> float: ...
+
+    def send(self, agent: str, message: pb.CoordinatorMessage) -> None: ...
+
+    def close(self, session: Session, reason: str) -> None: ...
+
+    async def deliver(self, agent: str, result: pb.Result, payload: Blob) -> None: ...
+
+
 class Exchange:
-    def __init__(self, fleet: Fleet, context: JobContext, ask: Ask, tally: Tally) -> None:
+    def __init__(self, fleet: Connected, context: JobContext, ask: Ask, tally: Tally) -> None:
         self.context, self.ask, self.tally = context, ask, tally
         self.gather = machine_for(context.job, ask, context.attendance)
         self.assignments = Assignments(context, ask, tally, len(fleet.sessions))
@@ -134,7 +150,7 @@ class Exchange:
                 reply = want.check(reply)
             event = events.Delivered(self._spool_if_crowded(reply))
         except FedgeError as error:
-            event = events.Failed(agent, str(error))
+            event = events.Failed(agent, str(error), Cause.of_check(error))
         except OSError as error:
             self.fail(error)
         if self.gather.is_over:

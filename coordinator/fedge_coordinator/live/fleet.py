@@ -4,19 +4,15 @@ import asyncio
 import json
 import logging
 import time
-from collections import deque
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedge.blob import Blob
 from fedge.daemon.threads import in_thread
-from fedge.link.identity import Subject
 from fedge.v1.fleet_pb2 import CoordinatorMessage, Result, Standing
+from fedge_coordinator.live.exchange import Exchange
+from fedge_coordinator.live.session import Session
 from fedge_coordinator.rounds.events import Revoked
 from fedge_coordinator.store.members import MemberStore
-
-if TYPE_CHECKING:
-    from fedge_coordinator.live.exchange import Exchange
 
 log = logging.getLogger(__name__)
 
@@ -26,28 +22,6 @@ RETURN_SECONDS = 15.0
 FOLLOW_SECONDS = 6.0
 _MAX_UNSENT_MESSAGES = 1000
 _MAX_CLOCK_STEP = 2.0
-
-
-@dataclass(eq=False, slots=True)
-class Session:
-    subject: Subject
-    standing: Standing
-    version: str
-    # Another for each start of the agent.
-    boot: str = ""
-    # Ends with a string, the reason for closing.
-    outbox: asyncio.Queue[CoordinatorMessage | str] = field(default_factory=asyncio.Queue)
-    # Digests of the small blobs that went inline lately, and so need not again.
-    has: deque[str] = field(default_factory=lambda: deque(maxlen=16))
-
-    @property
-    def name(self) -> str:
-        return self.subject.name
-
-    def about(self) -> dict[str, Any]:
-        offer = self.standing
-        details = {"datasets": sorted(offer.datasets), "labels": dict(offer.labels), "device": offer.device}
-        return {**details, "version": self.version}
 
 
 class Fleet:
@@ -93,7 +67,7 @@ class Fleet:
             for exchange in list(self.exchanges):
                 exchange.reconsider(session.name)
 
-    def awaiting(self, assignment: str, agent: str) -> "Exchange | None":
+    def awaiting(self, assignment: str, agent: str) -> Exchange | None:
         return next((exchange for exchange in self.exchanges if exchange.awaits(assignment, agent)), None)
 
     async def deliver(self, agent: str, result: Result, payload: Blob) -> None:

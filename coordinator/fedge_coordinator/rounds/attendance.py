@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fedge.exchange.reply import Reply
+from fedge.exchange.reply import Cause, Reply
 from fedge.exchange.work import Work
 from fedge.text import count, listing
-from fedge_coordinator.rounds.events import Cause
 
 # In one round. With their pauses they take ten minutes.
 TRIES = 12
@@ -49,6 +48,8 @@ class Failure:
     held_up: float = 0.0
     # It happened in work that the model can do without, and bars the agent from no other.
     is_optional: bool = False
+    # Each uses up a try.
+    missed_deadlines: int = 0
     # The rounds with a failure since the agent last counted, and the tries that it has used in the latest.
     rounds: int = 1
     tries: int = 1
@@ -77,9 +78,10 @@ class Attendance:
         return self._last_counted.keys() - self._failures.keys()
 
     def note_failure(self, agent: str, failure: Failure) -> None:
+        failure = replace(failure, tries=max(1, failure.missed_deadlines))
         if before := self._failures.get(agent):
             is_same_round = before.round == failure.round
-            rounds, tries = before.rounds + (not is_same_round), before.tries * is_same_round + 1
+            rounds, tries = before.rounds + (not is_same_round), before.tries * is_same_round + failure.tries
             is_optional = failure.is_optional and (before.is_optional or not is_same_round)
             failure = replace(failure, rounds=rounds, tries=tries, is_optional=is_optional)
         self._failures[agent] = replace(failure, tries=0) if failure.cause == Cause.DECLINED else failure
@@ -88,7 +90,7 @@ class Attendance:
         """Those for want of whom a script fell short. Those that were merely slow have not failed until now."""
         slow = [agent for agent in lost if not self._in_this_round(agent)]
         for agent in slow:
-            self.note_failure(agent, Failure(lost[agent], Cause.LINK, self._round, self.now))
+            self.note_failure(agent, Failure(lost[agent], Cause.TOO_SLOW, self._round, self.now))
 
     def note_exchange(self, number: int) -> None:
         self._round = number
@@ -137,7 +139,7 @@ class Attendance:
         if failure.is_optional and not is_optional:
             return False
         # An agent whose update was rejected can still score the model, and costs nobody any time.
-        if is_optional and not failure.is_optional and failure.cause == Cause.REPLY:
+        if is_optional and not failure.is_optional and failure.cause.is_in_the_reply:
             return False
         return failure.round == self._round or self._has_rest_left(failure)
 
@@ -161,9 +163,12 @@ class Attendance:
         failure = self.failure_of(agent)
         return failure.at + (ASK_AGAIN_SECONDS if failure.cause == Cause.DECLINED else pause_after(failure.tries))
 
+    def most_tries(self) -> int:
+        return max(self.failure_of(agent).tries for agent in self._failures)
+
     def has_used_its_tries(self, agent: str) -> bool:
         failure = self.failure_of(agent)
-        return failure.tries >= {Cause.REPLY: QUICK_TRIES, Cause.DEADLINE: 1}.get(failure.cause, TRIES)
+        return failure.tries >= (QUICK_TRIES if failure.cause.is_in_the_reply or failure.missed_deadlines else TRIES)
 
     def left_out(self) -> str:
         """Who never counted, or stopped counting, and why. Empty if nobody did."""
@@ -180,7 +185,7 @@ class Attendance:
         rested = self.now - failure.at
         if rested < min(_REST_FACTOR * failure.held_up, _LONGEST_REST_SECONDS):
             return True
-        if failure.cause in (Cause.DECLINED, Cause.LINK):
+        if failure.cause == Cause.DECLINED or failure.cause.is_in_the_link:
             return rested < ASK_AGAIN_SECONDS
         # In rounds, so that a simulation and a fleet leave out the same updates.
         return self._round - failure.round < 2 ** min(failure.rounds - 1, 30) and rested < _REST_SECONDS
@@ -197,7 +202,7 @@ class Attendance:
 
 def _keeps_failing(failure: Failure) -> bool:
     """Anyone may fail once, and links fail all the time."""
-    return failure.rounds > (2 if failure.cause == Cause.LINK else 1)
+    return failure.rounds > (2 if failure.cause.is_in_the_link else 1)
 
 
 def by_reason(reasons: Mapping[str, str], most: int = 3) -> str:

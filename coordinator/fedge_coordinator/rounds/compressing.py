@@ -7,10 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from fedge.blob import Blob, BlobWriter
-from fedge.compression import Codec, codec_for, feeds_back, quantiser
+from fedge.compression import Codec, adapts, codec_for, feeds_back, next_fineness, quantiser
 from fedge.exchange.reply import Reply
 from fedge.exchange.script import Ask, Script, as_it_is, through
 from fedge.exchange.want import Want, WeightedMean
@@ -33,14 +33,18 @@ class Downlink:
     blobs: Mapping[str, Blob] = field(default_factory=dict)
     # The digest of each model that they pass through, and where in the patches it stands.
     stops: Mapping[str, int] = field(default_factory=dict)
+    # How far `auto` has had to shrink its steps, in both directions.
+    fineness: int = 0
 
     @classmethod
     def load(cls, blobs: Mapping[str, Blob]) -> Self:
         stops = json.loads(blobs["stops"].read()) if "stops" in blobs else {}
-        return cls({name: blobs[name] for name in ("patches", "residual") if name in blobs}, stops)
+        fineness = int(blobs["fineness"].read()) if "fineness" in blobs else 0
+        return cls({name: blobs[name] for name in ("patches", "residual") if name in blobs}, stops, fineness)
 
     def to_commit(self) -> dict[str, Blob]:
-        return {**self.blobs, **({"stops": Blob.of(json.dumps(self.stops).encode())} if self.stops else {})}
+        notes = {"stops": self.stops, "fineness": self.fineness}
+        return {**self.blobs, **{name: Blob.of(json.dumps(note).encode()) for name, note in notes.items() if note}}
 
     def between(self, held: str, wanted: str) -> Blob | None:
         if held in self.stops and self.stops[held] < self.stops.get(wanted, 0):
@@ -90,8 +94,10 @@ class Compressing:
     def run(self, number: int, method: Script[Outcome]) -> Script[Outcome]:
         outcome = yield from through(lambda ask: as_it_is(self.wrap(ask)), method)
         # Where each agent has a model of its own, as in gossip, there is no one change to send to all.
-        if self._is_model_shared and (codec := codec_for(self._job, self._job.method, number, "down")):
-            model, self.downlink = self.downlink.advance(self._model, outcome.model, codec, self._new_file)
+        if self._is_model_shared and (codec := self._codec(number, "down")):
+            fineness = self._next_fineness(outcome.model)
+            model, downlink = self.downlink.advance(self._model, outcome.model, codec, self._new_file)
+            self.downlink = replace(downlink, fineness=fineness)
             return replace(outcome, model=model)
         self.downlink = Downlink()
         return outcome
@@ -107,11 +113,19 @@ class Compressing:
             who = replace(who, earlier={agent: wrapped[each.round] for agent, each in who.earlier.items()})
         return Ask(work, who, self._unpacking(ask) if "codec" in work.options else ask.want)
 
+    def _codec(self, number: int, direction: Literal["up", "down"]) -> Codec | None:
+        return codec_for(self._job, self._job.method, number, direction, self.downlink.fineness)
+
+    def _next_fineness(self, target: Model) -> int:
+        if not (adapts(self._job.method) and (residual := self.downlink.blobs.get("residual"))):
+            return 0
+        return next_fineness(self.downlink.fineness, self._model.layout, self._model.blob, target.blob, residual)
+
     def _wrap_work(self, work: Work, is_an_update: bool) -> Work:
         if model := work.inputs.get("model"):
             self._is_model_shared, downlink = True, self.downlink
             work = replace(work, patch_from=cache(lambda held: downlink.between(held, model.digest)))
-        codec = codec_for(self._job, self._job.method, work.round, "up") if is_an_update else None
+        codec = self._codec(work.round, "up") if is_an_update else None
         return work.adding(options={"codec": codec}) if codec else work
 
     def _unpacking(self, ask: Ask) -> Want:

@@ -2,29 +2,8 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
-from fedge.exchange.reply import Replies, Reply
-
-
-class Cause(Enum):
-    """Why an agent did not count."""
-
-    # The job's code raised an error.
-    CODE = auto()
-    # Its reply did not pass a check.
-    REPLY = auto()
-    # Its data or its system failed it.
-    DEVICE = auto()
-    DECLINED = auto()
-    # It went silent, or was too slow for a sum.
-    LINK = auto()
-    DEADLINE = auto()
-
-    @classmethod
-    def of_fault(cls, fault: str) -> "Cause":
-        """Of the code in an agent's Failure."""
-        return cls.DEVICE if fault in ("data", "system") else cls.CODE
+from fedge.exchange.reply import Cause, Replies, Reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +46,7 @@ class Delivered:
 class Failed:
     agent: str
     reason: str
-    cause: Cause = Cause.REPLY
+    cause: Cause = Cause.INVALID
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,13 +9,13 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection
 
-from fedge.exchange.reply import Replies, Reply
+from fedge.exchange.reply import Cause, Replies, Reply
 from fedge.exchange.script import Ask
 from fedge.settings.job import JobSettings
 from fedge.text import count, duration, listing
 from fedge_coordinator.rounds import events
 from fedge_coordinator.rounds.attendance import QUICK_TRIES, Attendance, Failure, by_reason
-from fedge_coordinator.rounds.events import Action, Cause, Event
+from fedge_coordinator.rounds.events import Action, Event
 
 # An agent with no step for `stall` is left out once it has taken so many times as long as the slowest other.
 _STALLED_FACTOR = 10
@@ -39,8 +39,10 @@ class Gather(ABC):
         self.accepted: dict[str, Reply] = {}
         # Why each agent that was invited, or would have been, does not count.
         self.rejected: dict[str, str] = {}
+        self._causes: dict[str, Cause] = {}
+        # Those that failed here, as against being slow, silent or at rest.
         self._failed: dict[str, Cause] = {}
-        self._available, self._revoked = set[str](), set[str]()
+        self._available: set[str] = set()
         self._sitting_out: dict[str, str] = {}
         self._invited_at: dict[str, float] = {}
         self._progress: dict[str, str] = {}
@@ -118,7 +120,7 @@ class Gather(ABC):
                 self._restarts[agent] += 1
                 if self._restarts[agent] % _MOST_RESTARTS == 0:
                     reason = f"it restarted {count(self._restarts[agent], 'time')} without finishing its work"
-                    return self._reject(agent, reason, Cause.DEVICE, now)
+                    return self._reject(agent, reason, Cause.SYSTEM_FAULT, now)
             case events.Delivered(reply) if self.awaits(reply.agent):
                 self._unseat(reply.agent)
                 self.accepted[reply.agent] = reply
@@ -128,10 +130,9 @@ class Gather(ABC):
             case events.Declined(agent, reason) if self.awaits(agent):
                 self._fail(agent, f"declined: {reason}", Cause.DECLINED, now)
             case events.Revoked(agent):
-                if self.awaits(agent) or agent in self.accepted:
+                if self.awaits(agent) or agent in self.accepted or agent in self.rejected:
                     self._unseat(agent)
-                    self.rejected[agent] = "revoked"
-                self._revoked.add(agent)
+                    self._leave_out(agent, "revoked", Cause.REVOKED)
                 self._leave(agent)
                 self._attendance.forget(agent)
         return []
@@ -154,7 +155,7 @@ class Gather(ABC):
         if len(self.accepted) < max(self._quorum, 1) or taken < _STALLED_FACTOR * self._slowest:
             return []
         reason = f"it showed no step for {duration(self._rules.stall)}, and took over ten times as long as the others"
-        return self._reject(agent, reason, Cause.DEVICE, now)
+        return self._reject(agent, reason, Cause.SYSTEM_FAULT, now)
 
     def _notice_silence(self, now: float) -> None:
         while self.working and next(iter(self.working.values())) + self._rules.patience <= now:
@@ -171,7 +172,7 @@ class Gather(ABC):
             if self.working and now < min(self._grace_end, self._deadline) and len(self.accepted) < self._most:
                 return []
             for agent, reason in self._ask.want.screen(self.accepted).items():
-                actions += self._reject(agent, reason, Cause.REPLY, now)
+                actions += self._reject(agent, reason, Cause.EXPLODED, now)
             if not self.is_over and len(self.accepted) >= self._quorum:
                 return [*actions, self._close(now)]
         self._grace_end = math.inf
@@ -184,11 +185,11 @@ class Gather(ABC):
         self._deadline, actions = math.inf, []
         for agent in list(self.working):
             self._missed_deadlines[agent] += 1
-            self.rejected[agent] = "missed the deadline"
+            self._leave_out(agent, "missed the deadline", Cause.TOO_SLOW)
             self._reconsider(agent)
             if self._missed_deadlines[agent] % QUICK_TRIES == 0:
                 reason = f"missed the deadline of {duration(self._rules.deadline or 0)} {QUICK_TRIES} times"
-                actions += self._reject(agent, reason, Cause.DEADLINE, now)
+                actions += self._reject(agent, reason, Cause.TOO_SLOW, now)
         return actions
 
     def _invite(self, agents: Collection[str], now: float) -> None:
@@ -206,18 +207,17 @@ class Gather(ABC):
     def _fail(self, agent: str, reason: str, cause: Cause, now: float) -> None:
         self._unseat(agent)
         # A reply that was rejected took no longer than a sound one would have.
-        was_the_last = cause != Cause.REPLY and (self.accepted or not self.working)
+        was_the_last = not cause.is_in_the_reply and (self.accepted or not self.working)
         held_up = max(0, now - self._invited_at[agent] - self._slowest) if was_the_last else 0
         self._note_failure(agent, reason, cause, held_up)
         self._failed[agent] = cause
         self._reconsider(agent)
 
     def _note_failure(self, agent: str, reason: str, cause: Cause, held_up: float) -> None:
-        self.rejected[agent] = reason
-        failure = Failure(
-            reason, cause, self._ask.work.round, self._attendance.now, held_up, self._ask.want.is_optional
-        )
-        self._attendance.note_failure(agent, failure)
+        self._leave_out(agent, reason, cause)
+        missed = QUICK_TRIES if cause == Cause.TOO_SLOW else 0
+        when = self._ask.work.round, self._attendance.now
+        self._attendance.note_failure(agent, Failure(reason, cause, *when, held_up, self._ask.want.is_optional, missed))
 
     @property
     def _have_many_failed(self) -> bool:
@@ -233,17 +233,18 @@ class Gather(ABC):
         ):
             return False
         # Data that has been read before may well come back.
-        lasting = {Cause.CODE, Cause.REPLY, *([Cause.DEVICE] if self._ask.work.round <= 1 else [])}
+        passing = {Cause.TOO_SLOW, *([Cause.DATA_FAULT, Cause.SYSTEM_FAULT] if self._ask.work.round > 1 else [])}
         causes = [cause for cause in self._failed.values() if cause != Cause.DECLINED]
-        return lasting.issuperset(causes) and (is_conclusive or len(causes) > len(self._sound_but_away()))
+        return passing.isdisjoint(causes) and (is_conclusive or len(causes) > len(self._sound_but_away()))
 
     def _sound_but_away(self) -> set[str]:
         return self._attendance.have_counted - self._available - self.accepted.keys()
 
     def _give_up(self) -> events.GiveUp:
         self.is_over = True
+        tries = self._attendance.most_tries()
         return events.GiveUp(
-            f"too few valid {self._ask.want.noun} came, however often they were asked for: {self._reasons()}"
+            f"{count(tries, 'try', 'tries')} ended with too few valid {self._ask.want.noun}: {self._reasons()}"
         )
 
     def _close(self, now: float) -> events.Close:
@@ -251,21 +252,26 @@ class Gather(ABC):
         for agent in self.silent:
             reason, quiet = f"silent for over {duration(self._rules.patience)}", self._rules.patience
             held_up = min(max(0, now - self._invited_at[agent] - self._slowest), quiet) / len(self.silent)
-            self._note_failure(agent, reason, Cause.LINK, held_up)
+            self._note_failure(agent, reason, Cause.SILENT, held_up)
         replies = Replies(self.accepted[agent] for agent in sorted(self.accepted))
         self._leave_behind(replies)
         replies.absent = self.rejected = {a: why for a, why in self.rejected.items() if a not in self.accepted}
+        replies.causes = self._causes
         replies.faults = {agent: why for agent, why in self.rejected.items() if agent in self._failed}
         for agent in self.accepted:
             self._attendance.note_reply(agent, self._ask.work_of(agent), self._ask.want.is_optional)
         if not self._ask.want.is_optional:
-            still_there = {agent: why for agent, why in self.rejected.items() if agent not in self._revoked}
+            still_there = {agent: why for agent, why in self.rejected.items() if self._causes[agent] != Cause.REVOKED}
             self._attendance.note_absent(self._sitting_out | still_there)
         return events.Close(replies)
 
     def _leave_behind(self, replies: Replies) -> None:
         """Those who are still working when it closes."""
-        self.rejected |= dict.fromkeys(self.working, "too slow for the job's grace or deadline")
+        for agent in self.working:
+            self._leave_out(agent, "too slow for the job's grace or deadline", Cause.TOO_SLOW)
+
+    def _leave_out(self, agent: str, reason: str, cause: Cause) -> None:
+        self.rejected[agent], self._causes[agent] = reason, cause
 
     def _unseat(self, agent: str) -> None:
         self.working.pop(agent, None)

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 
+from fedge.exchange.reply import Cause
 from fedge.exchange.script import Ask
 from fedge.exchange.who import BestEffort, SameCohort, SecretDraw
 from fedge.settings.job import JobSettings
 from fedge_coordinator.rounds.attendance import Attendance
-from fedge_coordinator.rounds.events import Action, Cause, Invite
+from fedge_coordinator.rounds.events import Action, Invite
 from fedge_coordinator.rounds.gather import Gather
 
 
@@ -67,8 +68,8 @@ class Drawing(_Once):
         drawn = set(self._who.draw(sorted(self._available)))
         for agent in (resting := set(filter(self._attendance.rests, drawn))):
             failure = self._attendance.failure_of(agent)
-            self.rejected[agent] = failure.reason
-            self._failed |= {} if failure.cause == Cause.LINK else {agent: failure.cause}
+            self._leave_out(agent, failure.reason, Cause.RESTING)
+            self._failed |= {} if failure.cause.is_in_the_link else {agent: failure.cause}
         return self._ask_all(drawn - resting, now) + self._close_if_idle(now)
 
     def _is_hopeless(self, agent: str) -> bool:

@@ -22,15 +22,20 @@ class Tally:
     bytes_down: int = 0
     # Combining the replies, and saving the round before.
     coordinator_seconds: float = 0.0
-    _rejected: dict[str, str] = field(default_factory=dict)
-    _rejected_optional: dict[str, str] = field(default_factory=dict)
+    _rejected: dict[str, dict[str, str]] = field(default_factory=dict)
+    _rejected_optional: dict[str, dict[str, str]] = field(default_factory=dict)
     _lost_state: set[str] = field(default_factory=set)
 
     def add_exchange(self, ask: Ask, replies: Replies) -> None:
+        where = f"in {ask.work.kind}: " if ask.want.is_optional else ""
+        rejected = {
+            agent: {"agent": agent, "reason": where + reason, "code": replies.causes[agent]}
+            for agent, reason in replies.absent.items()
+        }
         if ask.want.is_optional:
-            self._rejected_optional |= {agent: f"in {ask.work.kind}: {why}" for agent, why in replies.absent.items()}
+            self._rejected_optional |= rejected
         else:
-            self._rejected |= replies.absent
+            self._rejected |= rejected
             self._lost_state.update(reply.agent for reply in replies if reply.state_was_lost)
 
     def record(self, commit: Commit, seconds: float) -> dict[str, Any]:
@@ -52,7 +57,7 @@ class Tally:
             "round": commit.checkpoint.round,
             "seconds": round(seconds, 6),
             "agents": [agent for update in commit.updates for agent in update.agents],
-            "rejected": [{"agent": agent, "reason": reason} for agent, reason in sorted(rejected.items())],
+            "rejected": [rejected[agent] for agent in sorted(rejected)],
             "metrics": commit.metrics,
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from fedge.exchange.reply import Replies
+from fedge.exchange.reply import Cause, Replies
 from fedge.exchange.script import Ask
 from fedge.exchange.who import Buffer, Sample
 from fedge.seeds import derive_seed
@@ -60,7 +60,8 @@ class Sampling(Gather):
             return
         if self._attendance.rests(agent, self._ask.want.is_optional):
             self._resting.add(agent)
-            self.rejected[agent] = self._attendance.why_it_rests(agent)
+            if agent not in self._failed:
+                self._leave_out(agent, self._attendance.why_it_rests(agent), Cause.RESTING)
         else:
             self._fresh.add(agent)
 

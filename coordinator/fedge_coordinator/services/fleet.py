@@ -11,14 +11,15 @@ from grpc import StatusCode
 from fedge.blob import CHUNK_BYTES, Blob
 from fedge.daemon.threads import in_thread, stop
 from fedge.errors import BadInput
+from fedge.exchange.reply import Cause
 from fedge.link.identity import Subject
 from fedge.link.transfer import Arrival, Corrupt
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.live.exchange import Exchange
-from fedge_coordinator.live.fleet import Session
-from fedge_coordinator.rounds.events import Alive, Cause, Declined, Failed
+from fedge_coordinator.live.session import Session
+from fedge_coordinator.rounds.events import Alive, Declined, Failed
 from fedge_coordinator.services.access import Context, Service, allow, read
 from fedge_coordinator.store.members import AGENT
 

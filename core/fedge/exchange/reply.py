@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 
 from fedge.blob import Blob
+from fedge.errors import FedgeError
+from fedge.tensors.layout import NotFinite
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +32,53 @@ class Reply:
         return self.metrics[metric] * self.samples
 
 
+class Cause(StrEnum):
+    """Why an agent did not count, for programs. Records and metrics have these values."""
+
+    DECLINED = "declined"
+    JOB_FAULT = "job_fault"
+    DATA_FAULT = "data_fault"
+    SYSTEM_FAULT = "system_fault"
+    EXPLODED = "exploded"
+    NON_FINITE = "non_finite"
+    INVALID = "invalid"
+    SILENT = "silent"
+    TOO_SLOW = "too_slow"
+    REVOKED = "revoked"
+    # It was not invited, since it had failed before.
+    RESTING = "resting"
+
+    @classmethod
+    def of_fault(cls, fault: str) -> "Cause":
+        """Of the code in an agent's Failure."""
+        known = {
+            "data": cls.DATA_FAULT,
+            "system": cls.SYSTEM_FAULT,
+            "exploded": cls.EXPLODED,
+            "non_finite": cls.NON_FINITE,
+        }
+        return known.get(fault, cls.JOB_FAULT)
+
+    @classmethod
+    def of_check(cls, error: FedgeError) -> "Cause":
+        return cls.NON_FINITE if isinstance(error, NotFinite) else cls.INVALID
+
+    @property
+    def is_in_the_reply(self) -> bool:
+        """The work was done, and doing it again would most likely give the same."""
+        return self in (Cause.EXPLODED, Cause.NON_FINITE, Cause.INVALID)
+
+    @property
+    def is_in_the_link(self) -> bool:
+        return self in (Cause.SILENT, Cause.TOO_SLOW)
+
+
 class Replies(list[Reply]):
     """Those that count, sorted by agent."""
 
     # Why each other agent that was asked does not count.
     absent: Mapping[str, str] = {}
+    causes: Mapping[str, Cause] = {}
     # The part of that which agents reported themselves or which a check found, and so not silence or slowness.
     faults: Mapping[str, str] = {}
     # After a Buffer, the agents that are still working.

@@ -37,6 +37,9 @@ class Gossip(FedAvg):
     matrix: list[list[Annotated[float, Field(ge=0)]]] = []
     names: list[str] = []
 
+    # With no model in common there is no residual on the coordinator, by which to tell that errors are growing.
+    coarsest_step = 0.25
+
     @field_validator("topology")
     @classmethod
     def _is_known(cls, topology: str) -> str:

@@ -18,6 +18,7 @@ from fedge.errors import FedgeError
 from fedge.tensors.layout import Array, Layout, Slice
 from fedge.tensors.model import Model
 from fedge.tensors.vector import is_trained
+from fedge.worker_messages import Fault, WorkFailed
 
 # A reach is a whole number of these. Any smaller, and float32 could not scale a change up to its lane.
 _REACH_UNIT = 2.0**-96
@@ -77,7 +78,9 @@ class Change:
                 largest = np.maximum.reduceat(np.abs(change, out=change), stretch.starts)
                 self._largest[stretch.tensors] = np.maximum(self._largest[stretch.tensors], largest)
         if not self._largest.max() < _LARGEST_CHANGE:
-            raise FedgeError(f"exploded update: {start.layout.tensors[self._largest.argmax()].name} moved over 3e38")
+            raise WorkFailed(
+                Fault.EXPLODED, f"exploded update: {start.layout.tensors[self._largest.argmax()].name} moved over 3e38"
+            )
         self.norm = math.sqrt(squared)
         untrained = (each for each in every if not is_trained(each.piece))
         changed = [index for each in untrained for index in each.tensors if self._largest[index]]

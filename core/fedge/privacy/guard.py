@@ -148,8 +148,9 @@ def buffer_escapes(name: str) -> str:
 
 def _check_for_explosion(change: Change | None, largest_norm: float | None) -> None:
     if change and largest_norm and change.norm > largest_norm:
-        raise FedgeError(
-            f"exploded update: its norm is over {largest_norm:.3g}, the limit from [agents] max_norm_ratio"
+        raise WorkFailed(
+            Fault.EXPLODED,
+            f"exploded update: its norm is over {largest_norm:.3g}, the limit from [agents] max_norm_ratio",
         )
 
 

@@ -43,6 +43,10 @@ class BadPayload(FedgeError):
     """A model or an update cannot be used."""
 
 
+class NotFinite(BadPayload):
+    code = "non_finite"
+
+
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
     name: str

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedge.blob import Blob
-from fedge.tensors.layout import Array, BadPayload, Layout, Slice
+from fedge.tensors.layout import Array, Layout, NotFinite, Slice
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,4 +78,4 @@ class Model:
         if bad.any():
             index = int(bad.argmax())
             name = self.layout.name_at(piece.offset + index * piece.dtype.itemsize)
-            raise BadPayload(f"{name} holds {'NaN' if np.isnan(values[index]) else 'infinity'}")
+            raise NotFinite(f"{name} holds {'NaN' if np.isnan(values[index]) else 'infinity'}")

@@ -99,6 +99,17 @@ def encode(
         yield encoded
 
 
+def overlap(layout: Layout, before: Blob, after: Blob, residual: Blob) -> tuple[float, float, float]:
+    """Over the rounded tensors, the sums of change x residual, of the residual squared and of the change squared."""
+    sums, offset = np.zeros(3), 0
+    for piece in (piece for piece, is_lossy in _pieces(layout) if is_lossy):
+        change = _wide(piece.read(after)) - _wide(piece.read(before))
+        left_out = replace(piece, offset=offset, dtype=RESIDUAL).read(residual).astype(change.dtype)
+        offset += piece.count * RESIDUAL.itemsize
+        sums += change @ left_out, left_out @ left_out, change @ change
+    return float(sums[0]), float(sums[1]), float(sums[2])
+
+
 def apply(layout: Layout, before: Blob, patches: Blob) -> Iterator[bytes | memoryview]:
     """The bytes of the model that one patch, or several end to end, make of `before`. They may come from anyone."""
     pieces, decompress = _pieces(layout), zstandard.ZstdDecompressor().decompress

@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
 
 from fedge.blob import Blob
 from fedge.exchange.norm_limit import HISTORY, NormLimit
 from fedge.exchange.reply import Reply
+from support.bowls import bowl_run, make_bowls
+from support.cohort import packed, unpacked
 
 
 def replies(norms, samples=None):
@@ -52,3 +55,20 @@ def test_history_is_bounded_and_keeps_each_rounds_largest():
     for _ in range(10):
         limit = limit.after(replies(range(1000)).values())
     assert len(limit.recent) == HISTORY and max(limit.recent) == 999
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_a_cosine_schedule_that_is_given_more_rounds_has_no_honest_update_rejected(tmp_path, is_secure):
+    tables = {"train": {"steps": 1, "lr": 0.001, "schedule": "cosine"}, "privacy": {"secure_aggregation": is_secure}}
+    run = bowl_run(tmp_path, make_bowls("abc"), rounds=40, agents={"max_norm_ratio": 5}, **tables).play()
+    run.job = run.job.model_copy(update={"rounds": 80})
+    assert [record["rejected"] for record in run.play(45).records] == [[]] * 45
+
+
+def test_no_agent_raises_its_own_limit_in_a_secure_sum(tmp_path):
+    def grow(reply, start):
+        step = 9.0 ** len(run.records) if reply.agent == "d" else 1
+        return packed({"weight": unpacked(start)["weight"] + np.float32(min(step, 2000))})
+
+    run = bowl_run(tmp_path, make_bowls("abcd"), rounds=34, tamper=grow, privacy={"secure_aggregation": True})
+    assert [record["round"] for record in run.play().records if "d" in record["agents"]] == [1, 2, 3, 4]

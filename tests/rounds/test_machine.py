@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from fedge.blob import Blob
-from fedge.exchange.reply import Reply
+from fedge.exchange.reply import Cause, Reply
 from fedge.exchange.script import Ask
 from fedge.exchange.want import Want
 from fedge.exchange.who import Buffer, SameCohort, Sample
@@ -17,7 +17,6 @@ from fedge_coordinator.rounds.attendance import ASK_AGAIN_SECONDS, Attendance
 from fedge_coordinator.rounds.events import (
     Alive,
     Available,
-    Cause,
     Close,
     Declined,
     Delivered,
@@ -121,11 +120,11 @@ def fail_until_it_ends(state, failing, cause, online):
 @pytest.mark.parametrize(
     ("failing", "cause", "number", "tries"),
     [
-        pytest.param("b", Cause.CODE, 5, 12, id="on one device"),
-        pytest.param("ab", Cause.DEVICE, 5, 12, id="data that was there before"),
-        pytest.param("ab", Cause.DEVICE, 1, 3, id="data that was never read"),
-        pytest.param("ab", Cause.CODE, 5, 3, id="the job's own code"),
-        pytest.param("b", Cause.REPLY, 5, 3, id="an update that would only come again"),
+        pytest.param("b", Cause.JOB_FAULT, 5, 12, id="on one device"),
+        pytest.param("ab", Cause.DATA_FAULT, 5, 12, id="data that was there before"),
+        pytest.param("ab", Cause.DATA_FAULT, 1, 3, id="data that was never read"),
+        pytest.param("ab", Cause.JOB_FAULT, 5, 3, id="the job's own code"),
+        pytest.param("b", Cause.NON_FINITE, 5, 3, id="an update that would only come again"),
     ],
 )
 def test_tries_are_spaced_over_minutes_unless_waiting_cannot_help(failing, cause, number, tries):
@@ -136,16 +135,16 @@ def test_tries_are_spaced_over_minutes_unless_waiting_cannot_help(failing, cause
 
 def test_a_fault_in_the_code_is_not_tried_on_all_of_a_large_fleet():
     fleet = [f"a{number}" for number in range(1000)]
-    starts, ending = fail_until_it_ends(machine(per_round=10), fleet, Cause.CODE, fleet)
+    starts, ending = fail_until_it_ends(machine(per_round=10), fleet, Cause.JOB_FAULT, fleet)
     assert isinstance(ending, GiveUp) and max(starts) == 0 and len(starts) <= 4
 
 
 def test_a_broken_spare_does_not_fail_the_job_while_a_sound_agent_is_away():
     attendance = Attendance([{"round": 1, "agents": ["a", "b"], "rejected": []}])
     state = machine(attendance=attendance, number=2)
-    starts, ending = fail_until_it_ends(state, "c", Cause.CODE, "ac")
+    starts, ending = fail_until_it_ends(state, "c", Cause.JOB_FAULT, "ac")
     assert ending is None and len(starts) > 12
-    state.handle(Failed("c", "no", Cause.CODE), 10_200)
+    state.handle(Failed("c", "no", Cause.JOB_FAULT), 10_200)
     assert state.handle(Available("b"), 10_200) == [Invite(["b"])]
     assert counted(state.handle(delivered("b"), 10_201)) == ["a", "b"]
 
@@ -162,7 +161,7 @@ def play_rounds(rounds, failing, takes=0.01, fails_after=0.0):
         if "c" in invite.agents:
             invited.append(number)
             now += fails_after * failing(number)
-            actions = state.handle(Failed("c", "no data", Cause.DEVICE) if failing(number) else delivered("c"), now)
+            actions = state.handle(Failed("c", "no data", Cause.DATA_FAULT) if failing(number) else delivered("c"), now)
         attendance.note_updates(actions[-1].replies)
     return invited, now, attendance
 
