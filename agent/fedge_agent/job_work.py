@@ -148,10 +148,6 @@ class JobWork:
         assignment, folder, worker = held.assignment, self.folder, await self._take_worker(code)
         started = time.monotonic()
         start = folder.kept.starting_point(assignment.kept_round, is_exact=bool(assignment.kept_work))
-        if assignment.kind == "train":
-            folder.kept.keep_only(start)
-        if start.path:
-            inputs["kept"] = start.path
         request = Request(
             assignment.kind,
             assignment.round,
@@ -161,7 +157,9 @@ class JobWork:
             is_out_of_step=start.is_out_of_step,
         )
         held.doing = "working"
-        report = await worker.call(request, inputs, folder.outputs, assignment.stall_seconds)
+        report = await worker.call(request, inputs | start.inputs, folder.outputs, assignment.stall_seconds)
+        if assignment.kind == "train":
+            folder.kept.keep_only(start)
         seconds = time.monotonic() - started
         metrics.WORK.labels("done").inc()
         metrics.WORK_SECONDS.inc(seconds)

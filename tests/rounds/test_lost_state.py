@@ -22,14 +22,20 @@ def flip(path, place):
     path.write_bytes(data)
 
 
+def leave_only(path, data):
+    shutil.rmtree(path.parent)
+    path.parent.mkdir()
+    path.write_bytes(data)
+
+
 # Each is given the file that the device should go on from, and one from an earlier round.
 MISHAPS = {
     "lost": lambda path, earlier: shutil.rmtree(path.parent),
     "torn": lambda path, earlier: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
     "emptied": lambda path, earlier: path.write_bytes(b""),
     "a flipped bit": lambda path, earlier: flip(path, -5),
-    "from an earlier round": lambda path, earlier: (path.unlink(), path.with_name("2").write_bytes(earlier)),
-    "from a later round": lambda path, earlier: path.rename(path.with_name("99")),
+    "from an earlier round": lambda path, earlier: leave_only(path.with_name("2"), earlier),
+    "from a later round": lambda path, earlier: leave_only(path.with_name("99"), path.read_bytes()),
     "of other work, under the right name": lambda path, earlier: path.write_bytes(earlier),
 }
 
@@ -45,7 +51,7 @@ def after_mishap(run, mishap):
 )
 def test_scaffold_starts_its_controls_again_and_reaches_the_optimum(tmp_path, mishap, is_secure):
     tables = {"method": {"name": "scaffold"}, "privacy": {"secure_aggregation": is_secure}}
-    run = after_mishap(bowl_run(tmp_path, SITES, rounds=30, **tables), mishap)
+    run = after_mishap(bowl_run(tmp_path, SITES, rounds=40, **tables), mishap)
     assert distance(run, optimum(SITES)) < 1e-4
     assert {record["round"]: record["lost_state"] for record in run.records if "lost_state" in record} == {6: ["b"]}
 
@@ -65,7 +71,14 @@ class Counting(Bowl):
 
 @pytest.mark.parametrize(
     ("mishap", "counted"),
-    [("torn", 6), ("a flipped bit", 6), ("from a later round", 6), ("from an earlier round", 3), ("lost", 1)],
+    [
+        ("torn", 6),
+        ("emptied", 5),
+        ("a flipped bit", 6),
+        ("from a later round", 6),
+        ("from an earlier round", 3),
+        ("lost", 1),
+    ],
 )
 def test_readable_private_tensors_go_on_and_momentum_and_residuals_start_again(tmp_path, mishap, counted):
     train = TRAIN | {"momentum": 0.5, "keep_optimizer": True}

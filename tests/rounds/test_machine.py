@@ -151,9 +151,9 @@ def test_a_broken_spare_does_not_fail_the_job_while_a_sound_agent_is_away():
 
 def play_rounds(rounds, failing, takes=0.01, fails_after=0.0):
     """The rounds in which c was invited, the time that all took, and the attendance."""
-    attendance, now, invited = Attendance(), 0, []
+    job, attendance, now, invited = job_with(), Attendance(), 0, []
     for number in range(1, rounds + 1):
-        state = machine(attendance=attendance, number=number)
+        state = machine_for(job, Ask(Work("train", number), Sample(2)), attendance)
         (invite,) = state.handle(Available("abc"), now)
         for agent in "ab":
             actions = state.handle(delivered(agent), now + takes)
@@ -176,7 +176,7 @@ def test_a_spare_that_keeps_failing_rests_for_ever_longer_and_counts_again_once_
 
 
 def test_a_spare_that_is_slow_to_fail_costs_the_others_a_twentieth():
-    _, seconds, _ = play_rounds(20_000, lambda number: True, fails_after=3)
+    _, seconds, _ = play_rounds(4000, lambda number: True, takes=0.05, fails_after=3)
     assert 200 < seconds <= 200 * 1.05 + 2 * 3
 
 

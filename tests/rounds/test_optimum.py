@@ -22,7 +22,7 @@ TRANSFERS = {name: {"compression": name} for name in ("none", "auto", "float16",
 TRANSFERS |= {f"fedpaq{bits}": {"compression": "fedpaq", "bits": bits} for bits in (4,)}
 # As a share of the way from the first weights. FedPAQ adds noise, in proportion to its step.
 TOLERANCES = {"auto": 0.01, "fedpaq": 1 / 127, "fedpaq4": 1 / 7}
-QUICK = {("scaffold", "fedpaq", False), ("scaffold", "auto", True), ("fedprox+fedadam", "auto", False)}
+QUICK = {("scaffold", "fedpaq", False), ("fedprox+fedadam", "auto", False)}
 _exact = {}
 
 

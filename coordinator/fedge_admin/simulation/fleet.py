@@ -98,14 +98,13 @@ class VirtualFleet:
         agent = request.agent
         state, stamp = self.state_of(agent), self.attendance.kept.get(agent, Stamp(0))
         start = state.starting_point(stamp.round)
-        if work.keeps_state:
-            state.keep_only(start)
         request = replace(request, work=work.digest, kept_work=stamp.digest, is_out_of_step=start.is_out_of_step)
         files = {name: self._scratch.on_disk(blob) for name, blob in inputs.items()}
-        files |= {"kept": _unhashed(start.path)} if start.path else {}
+        files |= {name: _unhashed(path) for name, path in start.inputs.items()}
         outputs = {name: self._scratch.output(f"{name} of {work.kind}") for name in ("result", "kept")}
         report, measured = await self._pool.call(request, files, outputs)
         if work.keeps_state and outputs["kept"].stat().st_size:
+            state.keep_only(start)
             state.save(outputs["kept"], work.round, Path.replace)
         seconds = self.conditions.work_seconds(agent, work, report.samples, measured)
         payload = _unhashed(outputs["result"])

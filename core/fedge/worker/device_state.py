@@ -19,6 +19,13 @@ _MAX_HEADER_BYTES = 32 * 2**20
 class StartingPoint:
     path: Path | None
     is_out_of_step: bool = False
+    # The next nearest file, for any private tensors that turn out to be damaged in the first.
+    spare: Path | None = None
+
+    @property
+    def inputs(self) -> dict[str, Path]:
+        """For a worker."""
+        return {name: path for name, path in (("kept", self.path), ("kept_spare", self.spare)) if path}
 
 
 class DeviceState:
@@ -40,11 +47,12 @@ class DeviceState:
         files = self._files()
         if not files:
             return StartingPoint(None, is_out_of_step=True)
-        nearest = max((number for number in files if number <= kept_round), default=min(files))
-        return StartingPoint(files[nearest], nearest != kept_round if is_exact else nearest > kept_round)
+        nearest, *others = sorted(files, key=lambda number: (number > kept_round, abs(number - kept_round)))
+        is_out_of_step = nearest != kept_round if is_exact else nearest > kept_round
+        return StartingPoint(files[nearest], is_out_of_step, files[others[0]] if others else None)
 
     def keep_only(self, start: StartingPoint) -> None:
-        """Before training. The others are from updates that can never count now."""
+        """Once training from there has ended, and before what it wrote is saved. No other can ever count now."""
         for path in self._files().values():
             if path != start.path:
                 path.unlink()

@@ -5,7 +5,6 @@ A runner sees whole models, writes whole updates, and is given only state that i
 
 import io
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import BinaryIO
@@ -32,9 +31,9 @@ class Host:
         if request.kind == "patch":
             compression.write_patched(inputs["model"].read(), inputs["patch"].read(), outputs["result"])
             return Report()
-        trusted, is_in_step = _recall(request, inputs.get("kept"))
+        trusted, is_in_step = _recall(request, inputs)
         residual = trusted.tensors.pop(_RESIDUAL, None)
-        given = {name: file for name, file in inputs.items() if name != "kept"}
+        given = {name: file for name, file in inputs.items() if name not in ("kept", "kept_spare")}
         if trusted.tensors or ("kept" in inputs and is_in_step):
             given["kept"] = _in_memory(trusted)
         written = {name: io.BytesIO() for name in ("kept", *(["result"] if "codec" in request.options else []))}
@@ -57,15 +56,21 @@ class Host:
             kept.tensors[_RESIDUAL] = RawTensor("U8", [len(left)], memoryview(left))
 
 
-def _recall(request: Request, file: BinaryIO | None) -> tuple[KeptFile, bool]:
+def _recall(request: Request, inputs: Files) -> tuple[KeptFile, bool]:
     """State that is out of step, or only part of what was kept, would steer training to a wrong point."""
-    kept = KeptFile(is_whole=file is None)
-    with suppress(OSError):
-        kept = KeptFile.read(file.read()) if file else kept
+    kept = _read(inputs.get("kept"))
     is_of_other_work = bool(kept.work and request.kept_work) and kept.work != request.kept_work
     if kept.is_whole and not (is_of_other_work or request.is_out_of_step):
         return kept, True
-    return KeptFile({name: tensor for name, tensor in kept.tensors.items() if is_private(name)}), False
+    readable = kept.tensors if kept.is_whole else _read(inputs.get("kept_spare")).tensors | kept.tensors
+    return KeptFile({name: tensor for name, tensor in readable.items() if is_private(name)}), False
+
+
+def _read(file: BinaryIO | None) -> KeptFile:
+    try:
+        return KeptFile.read(file.read()) if file else KeptFile()
+    except OSError:
+        return KeptFile(is_whole=False)
 
 
 def _in_memory(kept: KeptFile) -> BinaryIO:
