@@ -19,6 +19,7 @@ import psutil
 from fedge_admin.client import ENDED
 from fedge_admin.job_files import read_job
 from support.chaos_jobs import METHODS, SITES, SIZE, draw_jobs, reference, write_datasets
+from support.commands import eventually
 from support.disks import fill, leave_room, small_disk
 from support.fleet import Fleet
 from support.relay import Relay
@@ -32,13 +33,14 @@ class Chaos:
     def __init__(self, fleet, relays, faults, seed):
         self.fleet, self.relays, self.random = fleet, relays, random.Random(seed)
         self.job, self.done = None, Counter()
+        # A killed process takes seconds to start again, so faults of the links are the commonest.
         weights = {
-            self.kill_coordinator: 4,
+            self.kill_coordinator: 3,
             self.kill_agent: 2,
-            self.kill_worker: 2,
+            self.kill_worker: 1,
             self.cut_power: 1,
-            self.cut_link: 2,
-            self.cut_link_in_mid_transfer: 3,
+            self.cut_link: 3,
+            self.cut_link_in_mid_transfer: 4,
             self.black_hole: 1,
             self.fill_disk: 2,
         }
@@ -52,7 +54,7 @@ class Chaos:
             if self.random.random() < 0.15 or self.left[0] == self.kill_worker:
                 self.let_a_round_pass()
             time.sleep(self.random.uniform(0, 0.2))
-            view = self.fleet.show(job)
+            view = self.glance()
             if view["state"] in ENDED:
                 return
             fault = self.left.pop(0)
@@ -61,8 +63,12 @@ class Chaos:
             fault()
 
     def let_a_round_pass(self):
-        before = self.fleet.show(self.job)["round"]
-        self.fleet.until(self.job, lambda view: view["round"] > before or view["state"] in ENDED, PATIENCE_SECONDS)
+        before = self.glance()["round"]
+        eventually(lambda: (view := self.glance())["round"] > before or view["state"] in ENDED, PATIENCE_SECONDS)
+
+    def glance(self):
+        """The job without its rounds, which would keep the coordinator busy."""
+        return self.fleet.client.call("ShowJob", job=self.job, latest=0)
 
     def kill_coordinator(self):
         self.fleet.restart("coordinator")
@@ -96,13 +102,13 @@ class Chaos:
         relay.black_hole()
         # Mostly the far end comes back with a reset. Sometimes only the keepalive can find out.
         if self.random.random() < 0.9:
-            time.sleep(self.random.uniform(0, 2))
+            time.sleep(self.random.uniform(0, 1))
             relay.cut()
 
     def fill_disk(self):
         ballast = self.fleet.folder / self.random.choice(DAEMONS) / "ballast"
         fill(ballast)
-        time.sleep(self.random.uniform(0.2, 1.5))
+        time.sleep(self.random.uniform(0.2, 1))
         ballast.unlink()
 
 

@@ -203,12 +203,23 @@ def test_long_work_is_synced_before_it_is_sent(life):
     assert disk.lost(saved) == []
 
 
-def test_an_approval_that_a_cluster_withdraws_does_not_come_back(tmp_path):
-    state_dir, record = tmp_path.resolve(), tmp_path / "record"
-    steps = f"approve(Path({str(state_dir)!r}), {HASH!r}); withdraw_approval(Path({str(state_dir)!r}), {HASH!r})"
-    script = f"from pathlib import Path; from fedge.worker.policy import *; {steps}"
-    subprocess.run([*under_strace(record), sys.executable, "-c", script], capture_output=True, check=True)
-    disk = Disk(state_dir)
-    for call in read_calls(record):
+def disk_after(folder, *steps):
+    """For what this fleet never does. The steps are lines of Python, which know `folder`."""
+    script = "\n".join([f"import pathlib; folder = pathlib.Path({str(folder)!r})", *steps])
+    subprocess.run([*under_strace(folder / "record"), sys.executable, "-c", script], capture_output=True, check=True)
+    disk = Disk(folder)
+    for call in read_calls(folder / "record"):
         disk.apply(call)
-    assert not disk.would_return(state_dir / "approved" / HASH)
+    return disk
+
+
+def test_an_approval_that_a_cluster_withdraws_does_not_come_back(tmp_path):
+    steps = [f"policy.approve(folder, {HASH!r})", f"policy.withdraw_approval(folder, {HASH!r})"]
+    disk = disk_after(tmp_path, "from fedge.worker import policy", *steps)
+    assert not disk.would_return(tmp_path / "approved" / HASH)
+
+
+def test_a_large_blob_from_memory_is_synced_like_one_from_a_file(tmp_path):
+    imports = ["from fedge.blob import Blob", "from fedge_coordinator.store.blobs import BlobStore"]
+    disk = disk_after(tmp_path, *imports, "BlobStore(None, folder).save('job', 0, {'schema': Blob.of(bytes(2**20))})")
+    assert disk.lost([tmp_path / "blobs" / "job" / "0-schema"]) == []

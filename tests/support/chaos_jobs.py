@@ -102,7 +102,9 @@ class Draw:
         # SCAFFOLD refuses momentum, and keeps its control instead.
         momentum = {} if self.method == "scaffold" else {"momentum": 0.5, "keep_optimizer": True}
         train = {} if self.has_closed_form else {"lr": 0.02, **momentum}
-        network = {"task": "task:Job", "dataset": "data", "model": {"private": ["rounds"]}, "train": train}
+        # Few rounds are kept, so that they fit the small disk, and so that faults meet their collection.
+        model = {"private": ["rounds"], "keep": 2}
+        network = {"task": "task:Job", "dataset": "data", "model": model, "train": train}
         return common | network | {"method": {"name": self.method}}
 
     def is_accepted(self):
