@@ -25,6 +25,7 @@ from support.fleet import Fleet
 from support.relay import Relay
 
 DAEMONS = ["coordinator", *SITES]
+BURSTS_IN_A_JOB, FAULTS_IN_A_BURST = 5, 8
 FREE_MEGABYTES = 64
 PATIENCE_SECONDS = 180
 
@@ -46,25 +47,26 @@ class Chaos:
         }
         self.left = self.random.choices(list(weights), list(weights.values()), k=faults)
 
-    def disturb(self, job):
-        """Until the job ends, or no fault is left. Only a fault that meets a running job is counted."""
+    def disturb(self, job, rounds):
+        """Faults come in bursts, so that they overlap and the job still moves. Those that miss it go to the next."""
         self.job = job
-        while self.left:
-            # Faults often overlap, but the job must also move between them. Many dead workers in a round would fail it.
-            if self.random.random() < 0.15 or self.left[0] == self.kill_worker:
-                self.let_a_round_pass()
-            time.sleep(self.random.uniform(0, 0.2))
-            view = self.glance()
-            if view["state"] in ENDED:
-                return
-            fault = self.left.pop(0)
-            self.done[fault.__name__] += 1
-            print(f"  {self.done.total()}: {fault.__name__} after round {view['round']}", flush=True)
-            fault()
+        for number in sorted(self.random.sample(range(rounds), BURSTS_IN_A_JOB)):
+            self.wait_for_round(number)
+            for fault in self.left[:FAULTS_IN_A_BURST]:
+                if fault == self.kill_worker:
+                    # So that there is a worker to kill, and not too many die in one round, which would fail the job.
+                    self.wait_for_round(self.glance()["round"] + 1)
+                time.sleep(self.random.uniform(0, 0.2))
+                view = self.glance()
+                if view["state"] in ENDED:
+                    return
+                self.left.pop(0)
+                self.done[fault.__name__] += 1
+                print(f"  {self.done.total()}: {fault.__name__} after round {view['round']}", flush=True)
+                fault()
 
-    def let_a_round_pass(self):
-        before = self.glance()["round"]
-        eventually(lambda: (view := self.glance())["round"] > before or view["state"] in ENDED, PATIENCE_SECONDS)
+    def wait_for_round(self, number):
+        eventually(lambda: (view := self.glance())["round"] >= number or view["state"] in ENDED, PATIENCE_SECONDS)
 
     def glance(self):
         """The job without its rounds, which would keep the coordinator busy."""
@@ -120,7 +122,7 @@ def check_job(chaos, draw, name):
     with reference(draw, folder) as right_weights:
         job = fleet.client.submit(read_job(folder).bundle, None)["id"]
         try:
-            chaos.disturb(job)
+            chaos.disturb(job, draw.rounds)
             rounds = fleet.finish(job, seconds=PATIENCE_SECONDS)["rounds"]
         except AssertionError as error:
             view = fleet.show(job)

@@ -125,7 +125,7 @@ def draw_jobs(random, methods, only_secure):
     while True:
         drawn = []
         for method, compressions in random.sample(turns, len(turns)):
-            rounds = random.randint(14, 26)
+            rounds = random.randint(20, 32)
             draws = [Draw(method, *choice, rounds) for choice in itertools.product(compressions, privacies)]
             if accepted := [draw for draw in draws if draw.is_accepted()]:
                 drawn.append(random.choice(accepted))
