@@ -65,9 +65,9 @@ def count_round(job_name: str, record: Mapping[str, Any]) -> None:
     JOB_COMMITTED.labels(job_name).set_to_current_time()
     if "privacy" in record:
         EPSILON.labels(job_name).set(record["privacy"]["epsilon"])
-    for rejection in record["rejected"]:
-        if rejection["code"] != Cause.RESTING:
-            REJECTIONS.labels(rejection["code"]).inc()
+    for cause in record["causes"].values():
+        if cause != Cause.RESTING:
+            REJECTIONS.labels(cause).inc()
     names = _metric_names.setdefault(job_name, set())
     for name, value in record["metrics"].items():
         # Devices choose these names, so their number is capped.

@@ -22,7 +22,7 @@ def test_a_device_with_a_broken_dataset_rests_is_named_everywhere_and_counts_aga
     ended = fleet.finish(fleet.submit(rounds=200))
     assert ended["reason"].startswith("all 200 rounds done; it went without c: ")
     assert "JSONDecodeError" in fleet.json("job", "list")[-1]["reason"]
-    codes = [each["code"] for record in ended["rounds"] for each in record["rejected"]]
+    codes = [record["causes"]["c"] for record in ended["rounds"]]
     assert set(codes) == {"data_fault", "resting"} and len(codes) == 200 and codes.count("data_fault") <= 8
 
     job = fleet.submit(rounds=10**6, name="long")

@@ -64,12 +64,13 @@ def test_names(name, pattern, expected):
 def test_each_classifier_has_its_site_s_size_stays_there_and_survives_restarts(sites):
     updates = []
     whole, cut = reid(sites, model={"private": []}, tamper=kept_updates(updates)).play(), reid(sites).play(1).play()
-    heads = [safetensors.numpy.load(whole.kept[str(site)])["classifier.weight"] for site in sites]
+    heads = [whole.kept(str(site))["classifier.weight"] for site in sites]
     assert [head.shape for head in heads] == [(3, 16), (5, 16)]
     sent = b"".join(update.payload.read() for update in updates)
     assert b"bottleneck" in sent and b"classifier" not in sent
     assert not any(row.tobytes() in sent for head in heads for row in head)
-    assert whole.kept == cut.kept and whole.contents() == cut.contents()
+    np.testing.assert_equal(*([run.kept(str(site)) for site in sites] for run in (whole, cut)))
+    assert whole.contents() == cut.contents()
 
 
 def test_the_optimiser_is_fedreid_s_and_decays_after_forty_epochs(sites):
@@ -151,7 +152,7 @@ def test_distillation_moves_the_average_towards_the_sites_mean_embedding(sites, 
 def test_a_wrong_layout_is_explained_without_a_name_from_it(sites, damage, words):
     damage(sites[0])
     with pytest.raises(FedgeError, match=words) as caught:
-        reid(sites, rounds=1).play()
+        reid(sites, rounds=1, agents={"min": 2}).play()
     assert "x0" not in str(caught.value)
 
 

@@ -13,6 +13,7 @@ from fedge.errors import FedgeError
 from fedge.pytorch.runner import TaskRunner
 from fedge.pytorch.site import Site
 from fedge.pytorch.task import Task
+from fedge.worker.steps import reading
 from fedge.worker_messages import Files, Report, Request, Setup
 from fedge_admin.virtual.splits import POOLED, Deal, Labels, Rows, Split, site_folders
 
@@ -59,6 +60,7 @@ class VirtualRunner(TaskRunner):
             return VirtualSite(agent, self._root, self._read_pooled)
         return VirtualSite(agent, self._root / agent / self._split.file, partial(self._read_own, agent))
 
+    @reading()
     def _read(self, path: Path, part: str) -> Any:
         """`part` is "facts", "train" or "test"."""
         return self._task.describe(path) if part == "facts" else self._task.dataset(path, part)

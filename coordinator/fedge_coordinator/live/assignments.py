@@ -103,6 +103,8 @@ class Assignments:
 
     def _offer(self, blob: Blob, session: Session, is_needless: bool = False) -> pb.Blob:
         """A small blob goes inline unless the agent should have it. If it has not, it can still download it."""
+        # What an agent that keeps declining is sent unasked would still count against its owner's budget.
+        is_needless = is_needless or self._context.attendance.has_declined(session.name)
         is_inline = blob.size <= INLINE_BYTES and not is_needless and blob.digest not in session.has
         if blob.digest in session.has:
             session.has.remove(blob.digest)

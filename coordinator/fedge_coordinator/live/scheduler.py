@@ -9,7 +9,7 @@ from fedge.daemon.service import release_memory
 from fedge.daemon.threads import in_thread, stop
 from fedge.errors import FedgeError
 from fedge.job import Job
-from fedge.v1.fleet_pb2 import CoordinatorMessage, JobEnded
+from fedge.v1.fleet_pb2 import CoordinatorMessage, JobEnded, JobPaused
 from fedge_coordinator.live.runner import Facilities, JobRunner
 from fedge_coordinator.store.jobs import StoredJob
 
@@ -99,6 +99,9 @@ class Scheduler:
         if stored.state == "running" and not self._is_closed:
             self.runners[stored.id] = runner = JobRunner(stored, self._with)
             self._tasks[stored.id] = asyncio.create_task(self._run(runner))
+        if stored.state == "paused":
+            # A withdrawal alone would leave their workers warm.
+            self._tell_all(CoordinatorMessage(job_paused=JobPaused(job=stored.id)))
         return None
 
     async def _run(self, runner: JobRunner) -> None:
@@ -117,6 +120,9 @@ class Scheduler:
         shutil.rmtree(self._with.spool / job_id, ignore_errors=True)
         if job_id in self.unfinished:
             self.unfinished.remove(job_id)
-            for agent in list(self._with.fleet.sessions):
-                self._with.fleet.send(agent, CoordinatorMessage(job_ended=JobEnded(job=job_id)))
+            self._tell_all(CoordinatorMessage(job_ended=JobEnded(job=job_id)))
             release_memory()
+
+    def _tell_all(self, message: CoordinatorMessage) -> None:
+        for agent in list(self._with.fleet.sessions):
+            self._with.fleet.send(agent, message)

@@ -128,6 +128,10 @@ class Attendance:
     def has_counted(self, agent: str) -> bool:
         return bool(self._last_counted.get(agent))
 
+    def has_declined(self, agent: str) -> bool:
+        """Whether that is the last that it did, since it last counted."""
+        return agent in self._failures and self._failures[agent].cause == Cause.DECLINED
+
     def failure_of(self, agent: str) -> Failure:
         failure = self._failures[agent]
         return failure if failure.round == self._round else replace(failure, tries=0)

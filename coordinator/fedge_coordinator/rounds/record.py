@@ -4,14 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedge.exchange.reply import Replies
+from fedge.exchange.reply import Cause, Replies
 from fedge.exchange.script import Ask
 from fedge_coordinator.rounds.attendance import Stamp
 from fedge_coordinator.rounds.plan import Commit
 from fedge_coordinator.rounds.pooling import pool_metrics
 
 # Each of these would tell who, or how many, were in a secret sample.
-_SECRET = {"agents": [], "rejected": [], "bytes_up": 0, "bytes_down": 0, "time": {}, "sites": {}, "work": []}
+_SECRET = {
+    "agents": [],
+    "rejected": [],
+    "bytes_up": 0,
+    "bytes_down": 0,
+    "time": {},
+    "sites": {},
+    "work": [],
+    "causes": {},
+}
 
 
 @dataclass
@@ -22,16 +31,13 @@ class Tally:
     bytes_down: int = 0
     # Combining the replies, and saving the round before.
     coordinator_seconds: float = 0.0
-    _rejected: dict[str, dict[str, str]] = field(default_factory=dict)
-    _rejected_optional: dict[str, dict[str, str]] = field(default_factory=dict)
+    _rejected: dict[str, tuple[str, Cause]] = field(default_factory=dict)
+    _rejected_optional: dict[str, tuple[str, Cause]] = field(default_factory=dict)
     _lost_state: set[str] = field(default_factory=set)
 
     def add_exchange(self, ask: Ask, replies: Replies) -> None:
         where = f"in {ask.work.kind}: " if ask.want.is_optional else ""
-        rejected = {
-            agent: {"agent": agent, "reason": where + reason, "code": replies.causes[agent]}
-            for agent, reason in replies.absent.items()
-        }
+        rejected = {agent: (where + reason, replies.causes[agent]) for agent, reason in replies.absent.items()}
         if ask.want.is_optional:
             self._rejected_optional |= rejected
         else:
@@ -57,7 +63,8 @@ class Tally:
             "round": commit.checkpoint.round,
             "seconds": round(seconds, 6),
             "agents": [agent for update in commit.updates for agent in update.agents],
-            "rejected": [rejected[agent] for agent in sorted(rejected)],
+            "rejected": [{"agent": agent, "reason": rejected[agent][0]} for agent in sorted(rejected)],
+            "causes": {agent: cause.value for agent, (_, cause) in rejected.items()},
             "metrics": commit.metrics,
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,

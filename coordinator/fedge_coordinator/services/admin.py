@@ -14,7 +14,7 @@ from fedge.job import parse_job
 from fedge.link.identity import Subject
 from fedge.link.token import encode_token
 from fedge.v1 import admin_pb2 as pb
-from fedge.v1.fleet_pb2 import Chunk, CoordinatorMessage, JobPaused
+from fedge.v1.fleet_pb2 import Chunk
 from fedge_coordinator.live.export import export_model, warm_start
 from fedge_coordinator.services import views
 from fedge_coordinator.services.access import Context, allow, document, read
@@ -151,10 +151,6 @@ class AdminService(RegistryCalls):
 
     async def _order(self, verb: str, request: _AboutJob, caller: Subject, rounds: int = 0) -> pb.Document:
         stored = await asyncio.shield(self._coordinator.scheduler.order(verb, request.job, caller.name, rounds))
-        if stored.state == "paused":
-            # A withdrawal alone would leave their workers warm.
-            for agent in list(self._coordinator.fleet.sessions):
-                self._coordinator.fleet.send(agent, CoordinatorMessage(job_paused=JobPaused(job=stored.id)))
         return _job_document(await self._view(stored, latest=_latest(request)))
 
     def _live(self, stored: StoredJob) -> views.Live | None:

@@ -4,7 +4,7 @@ import math
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -95,8 +95,12 @@ class SecureSum:
         letter: Callable[[str], Any] | None = None,
     ) -> Script[dict[str, Reply]]:
         fewest = max(self._fewest, self._needed)
-        # Cached, since an agent may download its letter after it has been told the digest.
-        letters = cache(lambda agent: {"letter": Blob.of(letter(agent).SerializeToString())} if letter else {})
+
+        # A large cohort's letters would take much memory together, so each is made again, alike, when it is needed.
+        @lru_cache(64)
+        def letters(agent: str) -> dict[str, Blob]:
+            return {"letter": Blob.of(letter(agent).SerializeToString(deterministic=True))} if letter else {}
+
         work = Work(MASKING, self._round, options={**self._options, "step": step}, inputs_for=letters)
         # `grace` must not cut off more than the graph is made to lose.
         enough = max(fewest, math.ceil((1 - masks.DROPOUTS) * len(self._neighbours)))
