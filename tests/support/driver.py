@@ -14,6 +14,7 @@ import safetensors.numpy
 import tomli_w
 
 from fedge.blob import Blob
+from fedge.errors import FedgeError
 from fedge.exchange.reply import Reply
 from fedge.exchange.script import Computed
 from fedge.job import parse_job
@@ -101,6 +102,8 @@ class Driver(simulation.Run):
         self.folder, self.paths, self.runners = folder, paths, {}
         # Each Ask with its replies, which is all that the coordinator ever sees, and each Commit.
         self.seen, self.commits = [], []
+        # As the agents raised them. A simulation's reasons add what a device would keep to itself.
+        self.errors = []
         self._before, self._fault, self._tamper, self._weights = before, fault, tamper, weights
         self._through, self.exchanges = None, Counter()
         stage = SimpleNamespace(
@@ -195,7 +198,11 @@ class Driver(simulation.Run):
         with ExitStack() as stack:
             inputs = {name: io.BytesIO(blob.read()) for name, blob in blobs.items()}
             outputs = {name: stack.enter_context(path.open("wb")) for name, path in paths.items()}
-            report = self.runner_of(request.agent).run(request, inputs, outputs)
+            try:
+                report = self.runner_of(request.agent).run(request, inputs, outputs)
+            except FedgeError as error:
+                self.errors.append(error)
+                raise
         if self._tamper and request.kind == "train":
             reply = Reply(request.agent, report.samples, report.metrics, 0, Blob.of(paths["result"].read_bytes()))
             paths["result"].write_bytes(self._tamper(reply, blobs.get("model")).read())

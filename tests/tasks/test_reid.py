@@ -151,9 +151,10 @@ def test_distillation_moves_the_average_towards_the_sites_mean_embedding(sites, 
 )
 def test_a_wrong_layout_is_explained_without_a_name_from_it(sites, damage, words):
     damage(sites[0])
-    with pytest.raises(FedgeError, match=words) as caught:
-        reid(sites, rounds=1, agents={"min": 2}).play()
-    assert "x0" not in str(caught.value)
+    run = reid(sites[:1], rounds=1)
+    with pytest.raises(FedgeError, match=words):
+        run.play()
+    assert "x0" not in str(run.errors[0])
 
 
 @pytest.mark.parametrize(
