@@ -151,7 +151,8 @@ class Exchange:
             event = events.Delivered(self._spool_if_crowded(reply))
         except FedgeError as error:
             event = events.Failed(agent, str(error), Cause.of_check(error))
-        except OSError as error:
+        # Storage trouble pauses the job, and a fault in a method's check fails it.
+        except Exception as error:
             self.fail(error)
         if self.gather.is_over:
             return False

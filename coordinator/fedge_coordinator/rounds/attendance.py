@@ -102,7 +102,7 @@ class Attendance:
             del self._failures[agent]
 
     def note_absent(self, reasons: Mapping[str, str]) -> None:
-        self._absent |= reasons
+        self._absent |= {a: why for a, why in reasons.items() if self._last_counted.get(a) != self._round}
 
     def note_counted(self, agents: Iterable[str]) -> None:
         """Once their part in the round is certain, short of a crash."""
@@ -198,10 +198,12 @@ class Attendance:
         self._round = number = record["round"]
         self.note_absent({each["agent"]: each["reason"] for each in record["rejected"]})
         self.note_counted(record["agents"])
-        staleness = record.get("method", {}).get("staleness", {}) if "work" not in record else {}
-        self.kept |= {agent: Stamp(number - staleness.get(agent, 0)) for agent in record["agents"]}
         for work in record.get("work", ()):
             self.kept |= dict.fromkeys(work["agents"], Stamp(work["round"], work["digest"]))
+        if "work" not in record:
+            # A record of version 0.1.0, where only FedBuff's staleness tells when an update was asked for.
+            staleness = record.get("method", {}).get("staleness", {})
+            self.kept |= {agent: Stamp(number - staleness.get(agent, 0)) for agent in record["agents"]}
 
 
 def _keeps_failing(failure: Failure) -> bool:

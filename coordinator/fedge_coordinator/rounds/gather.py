@@ -228,9 +228,8 @@ class Gather(ABC):
         is_conclusive = self._have_many_failed
         if self.accepted or not (is_conclusive or self._attendance.failure_of(agent).tries >= QUICK_TRIES):
             return False
-        if any(other not in self._failed for other in self.working) or (
-            self._has_untried_agents() and not is_conclusive
-        ):
+        may_yet_succeed = any(other not in self._failed for other in self.working)
+        if may_yet_succeed or (self._has_untried_agents() and not is_conclusive):
             return False
         # Data that has been read before may well come back.
         passing = {Cause.TOO_SLOW, *([Cause.DATA_FAULT, Cause.SYSTEM_FAULT] if self._ask.work.round > 1 else [])}
