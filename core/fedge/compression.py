@@ -22,8 +22,8 @@ _COARSEST_STEP = 3.0
 # Two degrees of fineness halve a step. At the last, it is about an eighth. At the safe one it is about 1, which is
 # too fine for errors to grow.
 _FINEST, _SAFE_FINENESS = 9, 3
-# Shares of what was left out that come back in the next change.
-_FAINT_ECHO, _STRONG_ECHO = 0.1, 0.25
+# Shares of what was left out that come back in the next change. A network's first rounds reach about a quarter.
+_FAINT_ECHO, _STRONG_ECHO = 0.1, 0.35
 
 # JSON, since it travels in an assignment's options.
 Codec = dict[str, Any]
