@@ -201,5 +201,19 @@ def test_the_closing_reason_outlives_a_restart(tmp_path):
 
     run = bowl_run(tmp_path, make_bowls("abcd"), rounds=6, present=online, driving={"fault": fault}).play(4).play()
     assert re.fullmatch(
-        "all 6 rounds done; it went without c: .*c has no data; d after round 2: d has no data", run.reason
+        "all 6 rounds done; it went without c: c has no data; d after round 2: d has no data", run.reason
     )
+
+
+@pytest.mark.parametrize("broken", ["all, for a while", "one, for good"])
+def test_a_secret_sample_outlasts_data_that_is_away(tmp_path, broken):
+    def fault(agent, request):
+        if request.round >= 20 and not outage:
+            outage.append(run.fleet.now + 20)
+        is_away = bool(outage) and run.fleet.now < outage[0]
+        if outage and (agent == "c" if broken == "one, for good" else is_away):
+            raise WorkFailed(Fault.DATA, "its data is away")
+
+    outage, tables = [], {"privacy": {"noise": 0.01}, "agents": {"per_round": 2}}
+    run = bowl_run(tmp_path, make_bowls("abcd"), rounds=100, driving={"fault": fault}, **tables)
+    assert run.play().reason == "all 100 rounds done"

@@ -169,7 +169,7 @@ def play_rounds(rounds, failing, takes=0.01, fails_after=0.0):
 def test_a_spare_that_keeps_failing_rests_for_ever_longer_and_counts_again_once_mended():
     invited, _, attendance = play_rounds(40, lambda number: True)
     assert invited == [1, 2, 4, 8, 16, 32]
-    assert attendance.resting() == {"c": "no data"} and attendance.left_out().startswith("c: resting after 6 failed")
+    assert attendance.resting() == {"c": "no data"} and attendance.left_out() == "c: no data"
     invited, _, attendance = play_rounds(20, lambda number: number < 10)
     assert invited == [1, 2, 4, 8, 16, 17, 18, 19, 20]
     assert not attendance.resting() and not attendance.left_out()
@@ -211,6 +211,46 @@ def test_a_buffer_fills_from_agents_that_are_online_in_turns():
     assert state.handle(delivered("a"), 1) == state.handle(Unavailable("a"), 2) == []
     assert state.handle(Available("b"), 100) == [Invite(["b"])]
     assert counted(state.handle(delivered("b"), 101)) == ["a", "b"]
+
+
+def test_asking_one_agent_again_does_not_put_off_another_s_deadline():
+    state = machine(deadline=7, patience=1000)
+    for event in (Available("abc"), delivered("a"), Declined("c", "not approved")):
+        state.handle(event, 0)
+    for _ in range(20):
+        now = state.wake_at
+        if Invite(["c"]) in (actions := state.handle(Tick(), now)):
+            state.handle(Declined("c", "not approved"), now)
+        if any(isinstance(action, Reject) for action in actions):
+            break
+    assert (now, state.rejected["b"]) == (21, "missed the deadline of 7 s 3 times")
+
+
+def test_one_broken_agent_that_is_online_first_does_not_fail_a_job_that_takes_agents_in_turns():
+    starts, ending = fail_until_it_ends(machine(Buffer(2)), "c", Cause.DATA_FAULT, "c")
+    assert ending is None and len(starts) > 12
+
+
+def test_an_agent_that_left_in_mid_round_is_still_waited_for():
+    attendance = Attendance([{"round": 1, "agents": ["b", "c"], "rejected": []}])
+    state = machine(attendance=attendance, number=2, min=1)
+    for event, now in ((Available("bc"), 0), (delivered("b"), 1), (Tick(), 10)):
+        state.handle(event, now)
+    assert state.rejected == {"c": "silent for over 10 s"}
+    assert fail_until_it_ends(machine(attendance=attendance, number=3, min=1), "b", Cause.JOB_FAULT, "b")[1] is None
+
+
+def test_agents_that_are_slow_to_fail_and_out_of_step_still_use_up_their_tries():
+    state, takes, tries = machine(number=5, min=4, patience=10**7), {"b": 3000, "c": 3700, "d": 4100}, 0
+    state.handle(Available("abcd"), 0), state.handle(delivered("a"), 1)
+    fails_at = dict(takes)
+    while not state.is_over:
+        now, agent = min([(state.wake_at, ""), *((at, agent) for agent, at in fails_at.items())])
+        fails_at.pop(agent, None)
+        for action in state.handle(Failed(agent, "no", Cause.SYSTEM_FAULT) if agent else Tick(), now):
+            fails_at |= {each: now + takes[each] for each in action.agents} if isinstance(action, Invite) else {}
+        tries += agent == "b"
+    assert 12 <= tries <= 14
 
 
 def test_declining_is_no_failed_try():

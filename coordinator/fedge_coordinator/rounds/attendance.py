@@ -74,15 +74,16 @@ class Attendance:
 
     @property
     def have_counted(self) -> set[str]:
-        """Those that did so lately enough not to have failed since."""
-        return self._last_counted.keys() - self._failures.keys()
+        """And have not failed since, other than by being away."""
+        excused = (Cause.SILENT, Cause.DECLINED)
+        return self._last_counted.keys() - {a for a, failure in self._failures.items() if failure.cause not in excused}
 
     def note_failure(self, agent: str, failure: Failure) -> None:
         failure = replace(failure, tries=max(1, failure.missed_deadlines))
         if before := self._failures.get(agent):
             is_same_round = before.round == failure.round
             rounds, tries = before.rounds + (not is_same_round), before.tries * is_same_round + failure.tries
-            is_optional = failure.is_optional and (before.is_optional or not is_same_round)
+            is_optional = failure.is_optional and before.is_optional
             failure = replace(failure, rounds=rounds, tries=tries, is_optional=is_optional)
         self._failures[agent] = replace(failure, tries=0) if failure.cause == Cause.DECLINED else failure
 
@@ -101,8 +102,11 @@ class Attendance:
         elif is_optional and agent in self._failures and self._failures[agent].is_optional:
             del self._failures[agent]
 
-    def note_absent(self, reasons: Mapping[str, str]) -> None:
-        self._absent |= {a: why for a, why in reasons.items() if self._last_counted.get(a) != self._round}
+    def note_absent(self, reasons: Mapping[str, str], causes: Mapping[str, str] = {}) -> None:
+        """One that rests keeps the reason for which it does."""
+        for agent, reason in reasons.items():
+            if causes.get(agent) not in (Cause.RESTING, Cause.REVOKED) and self._last_counted.get(agent) != self._round:
+                self._absent[agent] = reason
 
     def note_counted(self, agents: Iterable[str]) -> None:
         """Once their part in the round is certain, short of a crash."""
@@ -196,7 +200,7 @@ class Attendance:
 
     def _recall(self, record: Mapping[str, Any]) -> None:
         self._round = number = record["round"]
-        self.note_absent({each["agent"]: each["reason"] for each in record["rejected"]})
+        self.note_absent({each["agent"]: each["reason"] for each in record["rejected"]}, record.get("causes", {}))
         self.note_counted(record["agents"])
         for work in record.get("work", ()):
             self.kept |= dict.fromkeys(work["agents"], Stamp(work["round"], work["digest"]))

@@ -48,7 +48,9 @@ class Gather(ABC):
         self._progress: dict[str, str] = {}
         self._restarts, self._missed_deadlines = Counter[str](), Counter[str]()
         self._slowest = 0.0
-        self._deadline = self._grace_end = math.inf
+        # When each working agent next misses the job's deadline, the soonest first.
+        self._deadlines: dict[str, float] = {}
+        self._grace_end = math.inf
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self.is_over:
@@ -58,8 +60,6 @@ class Gather(ABC):
         self._notice_silence(now)
         for step in (self._close_if_done, self._pass_deadline, self._go_on):
             actions += [] if self.is_over else step(now)
-        if self._rules.deadline and self.working and self._deadline == math.inf:
-            self._deadline = now + self._rules.deadline
         return actions
 
     def awaits(self, agent: str) -> bool:
@@ -87,6 +87,15 @@ class Gather(ABC):
 
     @abstractmethod
     def _has_untried_agents(self) -> bool: ...
+
+    @property
+    def _deadline(self) -> float:
+        return next(iter(self._deadlines.values()), math.inf)
+
+    def _start_deadline(self, agent: str, now: float) -> None:
+        self._deadlines.pop(agent, None)
+        if self._rules.deadline:
+            self._deadlines[agent] = now + self._rules.deadline
 
     def _tally(self) -> str:
         invited = len(self.accepted) + len(self.working) + len(self.silent)
@@ -142,6 +151,7 @@ class Gather(ABC):
         self.working[agent] = now
         if agent in self.silent:
             self.silent.remove(agent)
+            self._start_deadline(agent, now)
             self._reconsider(agent)
 
     def _leave(self, agent: str) -> None:
@@ -161,6 +171,7 @@ class Gather(ABC):
         while self.working and next(iter(self.working.values())) + self._rules.patience <= now:
             agent = next(iter(self.working))
             del self.working[agent]
+            self._deadlines.pop(agent, None)
             self.silent.add(agent)
             self._reconsider(agent)
 
@@ -180,10 +191,10 @@ class Gather(ABC):
 
     def _pass_deadline(self, now: float) -> list[Action]:
         """That try is over, but its work goes on into the next one rather than start again."""
-        if now < self._deadline:
-            return []
-        self._deadline, actions = math.inf, []
-        for agent in list(self.working):
+        actions: list[Action] = []
+        while self._deadline <= now:
+            agent = next(iter(self._deadlines))
+            self._start_deadline(agent, now)
             self._missed_deadlines[agent] += 1
             self._leave_out(agent, "missed the deadline", Cause.TOO_SLOW)
             self._reconsider(agent)
@@ -195,7 +206,7 @@ class Gather(ABC):
     def _invite(self, agents: Collection[str], now: float) -> None:
         for agent in agents:
             self.working[agent] = self._invited_at[agent] = now
-        self._deadline = math.inf
+            self._start_deadline(agent, now)
 
     def _reject(self, agent: str, reason: str, cause: Cause, now: float) -> list[Action]:
         if self.is_over:
@@ -234,7 +245,8 @@ class Gather(ABC):
         # Data that has been read before may well come back.
         passing = {Cause.TOO_SLOW, *([Cause.DATA_FAULT, Cause.SYSTEM_FAULT] if self._ask.work.round > 1 else [])}
         causes = [cause for cause in self._failed.values() if cause != Cause.DECLINED]
-        return passing.isdisjoint(causes) and (is_conclusive or len(causes) > len(self._sound_but_away()))
+        is_everywhere = is_conclusive or len(causes) >= max(self._quorum, len(self._sound_but_away()) + 1)
+        return is_everywhere and passing.isdisjoint(causes)
 
     def _sound_but_away(self) -> set[str]:
         return self._attendance.have_counted - self._available - self.accepted.keys()
@@ -260,8 +272,7 @@ class Gather(ABC):
         for agent in self.accepted:
             self._attendance.note_reply(agent, self._ask.work_of(agent), self._ask.want.is_optional)
         if not self._ask.want.is_optional:
-            still_there = {agent: why for agent, why in self.rejected.items() if self._causes[agent] != Cause.REVOKED}
-            self._attendance.note_absent(self._sitting_out | still_there)
+            self._attendance.note_absent(self._sitting_out | self.rejected, self._causes)
         return events.Close(replies)
 
     def _leave_behind(self, replies: Replies) -> None:
@@ -274,6 +285,7 @@ class Gather(ABC):
 
     def _unseat(self, agent: str) -> None:
         self.working.pop(agent, None)
+        self._deadlines.pop(agent, None)
         self.silent.discard(agent)
         self.accepted.pop(agent, None)
 

@@ -1,12 +1,13 @@
 """Exchanges that ask each agent once, and close with whatever comes."""
 
 from collections.abc import Collection
+from itertools import filterfalse
 
-from fedge.exchange.reply import Cause
 from fedge.exchange.script import Ask
 from fedge.exchange.who import BestEffort, SameCohort, SecretDraw
 from fedge.settings.job import JobSettings
-from fedge_coordinator.rounds.attendance import Attendance
+from fedge.text import duration
+from fedge_coordinator.rounds.attendance import Attendance, pause_after
 from fedge_coordinator.rounds.events import Action, Invite
 from fedge_coordinator.rounds.gather import Gather
 
@@ -58,19 +59,25 @@ class Drawing(_Once):
     def __init__(self, job: JobSettings, ask: Ask, who: SecretDraw, attendance: Attendance) -> None:
         super().__init__(job, ask, attendance)
         self._who, self._quorum = who, 0
+        self._paused_until = attendance.now + pause_after(who.failed_draws) if who.failed_draws else 0.0
+
+    @property
+    def wake_at(self) -> float:
+        return self._paused_until or super().wake_at
 
     def reason(self, now: float) -> str:
+        if self._paused_until:
+            return f"drawing again in {duration(max(0, self._paused_until - now))}, since all who were drawn failed"
         return "training; who takes part is secret" if self._has_asked else self._waiting_for_more(len(self._available))
 
     def _go_on(self, now: float) -> list[Action]:
-        if self._has_asked or len(self._available) < self._who.quorum:
+        if now >= self._paused_until:
+            self._paused_until = 0.0
+        if self._has_asked or self._paused_until or len(self._available) < self._who.quorum:
             return self._close_if_idle(now)
-        drawn = set(self._who.draw(sorted(self._available)))
-        for agent in (resting := set(filter(self._attendance.rests, drawn))):
-            failure = self._attendance.failure_of(agent)
-            self._leave_out(agent, failure.reason, Cause.RESTING)
-            self._failed |= {} if failure.cause.is_in_the_link else {agent: failure.cause}
-        return self._ask_all(drawn - resting, now) + self._close_if_idle(now)
+        drawn = self._who.draw(sorted(self._available))
+        asked = drawn if self._who.failed_draws else list(filterfalse(self._attendance.rests, drawn))
+        return self._ask_all(asked, now) + self._close_if_idle(now)
 
     def _is_hopeless(self, agent: str) -> bool:
         return False

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from itertools import filterfalse
 
 from fedge.exchange.reply import Cause, Replies
 from fedge.exchange.script import Ask
@@ -103,7 +104,9 @@ class Sampling(Gather):
         """Of the resting whose pause is over, those with the fewest failed rounds, and all who have no more."""
         if needed <= 0:
             return []
-        due = {agent: self._attendance.next_try_at(agent) for agent in self._resting}
+        # Or agents that are slow to fail could take turns, and there would never be a moment to give up.
+        eligible = filterfalse(self._attendance.has_used_its_tries, self._resting) if self._on_trial else self._resting
+        due = {agent: self._attendance.next_try_at(agent) for agent in eligible}
         self._due = min((at for at in due.values() if at > now), default=math.inf)
         failed_rounds = {agent: self._attendance.failure_of(agent).rounds for agent, at in due.items() if at <= now}
         most = max(sorted(failed_rounds.values())[:needed], default=0)

@@ -50,6 +50,8 @@ class SecretDraw:
 
     quorum: int
     draw: Callable[[list[str]], list[str]]
+    # The draws that have given nothing but failures since one gave an update. Each costs privacy, so it pauses first.
+    failed_draws: int = 0
 
 
 Who = Sample | BestEffort | SecretDraw

@@ -24,7 +24,7 @@ from fedge.tensors.layout import Array, Slice
 from fedge.tensors.model import Model
 from fedge.tensors.vector import is_trained
 from fedge.text import count, listing
-from fedge_coordinator.rounds.attendance import QUICK_TRIES
+from fedge_coordinator.rounds.attendance import QUICK_TRIES, TRIES
 from fedge_coordinator.rounds.privacy import budget
 from fedge_coordinator.rounds.privacy.budget import Spend
 from fedge_coordinator.rounds.privacy.secure_aggregation import SecureAggregation
@@ -92,7 +92,8 @@ class CentralDP:
 
     def check_learning(self, is_over: bool) -> None:
         """Only after a round has been released, so that no sample is ever drawn again."""
-        if len(self._barren) >= QUICK_TRIES or (is_over and self._barren and not self._has_learnt):
+        tries = TRIES if self._has_learnt else QUICK_TRIES
+        if len(self._barren) >= tries or (is_over and self._barren and not self._has_learnt):
             reasons = listing(sorted({reason for reasons in self._barren for reason in reasons}), 3, "; ")
             raise FedgeError(
                 f"no agent that was drawn gave an update, in {count(len(self._barren), 'round')}: {reasons}"
@@ -102,7 +103,7 @@ class CentralDP:
         start, clip, cohort = want.start, self._rules.clip, self._terms.cohort
         is_secret = self._job.samples_in_secret
         quorum = self._job.quorum(len(self._terms.roster) if is_secret else cohort)
-        who = SecretDraw(quorum, self._draw) if is_secret else Sample(quorum, cohort)
+        who = SecretDraw(quorum, self._draw, len(self._barren)) if is_secret else Sample(quorum, cohort)
         # Clipping bounds every update, and a screen would make one agent's fate depend on another's data.
         ask = Ask(ask.work, who, replace(want, limit=None))
         if self._secure_aggregation:
