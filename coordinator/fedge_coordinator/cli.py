@@ -10,7 +10,7 @@ import typer
 from fedge.command import MetricsAddress, StateDir, new_app, run_app
 from fedge.daemon.state import check_state_dir, find_state_dir, lock_state_dir
 from fedge.link.address import DEFAULT_PORT
-from fedge.text import listing, timestamp
+from fedge.text import timestamp
 
 METRICS_PORT = 9743
 
@@ -102,12 +102,7 @@ def restore(
     print(f"Restored the backup of {timestamp(done.made)}.")
     if done.set_aside:
         print(f"What it replaced is in {done.set_aside}; delete that once you are sure.")
-    if done.revoked_again is None:
-        print("Revocations made after the backup could not be read. Unused tokens have been revoked. Revoke again any")
-        print("agent or person revoked since then, even one that joined later and is listed only once it connects.")
-        print(f"Trusted now: {', '.join(done.still_trusted)}")
-    else:
-        print(f"Revocations made after the backup are kept: {listing(done.revoked_again, 50) or 'there were none'}.")
+    print("\n".join(done.carried.describe()))
 
 
 @app.command()

@@ -18,7 +18,7 @@ from fedge.files import write_durably
 from fedge.settings import schema
 
 if TYPE_CHECKING:
-    from fedge_coordinator.store.bucket import BucketBlobs
+    from fedge_coordinator.store.bucket_blobs import BucketBlobs
 
 FILE_NAME = "cluster.toml"
 
@@ -82,7 +82,8 @@ class Cluster(schema.Settings):
                 "PostgreSQL and S3 need the extra `cluster`. In fedge's source folder, run: "
                 f"{sys.executable} -m pip install '.[cluster]'"
             )
-        from fedge_coordinator.store.bucket import Bucket, BucketBlobs
+        from fedge_coordinator.store.bucket import Bucket
+        from fedge_coordinator.store.bucket_blobs import BucketBlobs
         from fedge_coordinator.store.postgres import Postgres
 
         name, _, prefix = self.blobs.removeprefix("s3://").partition("/")

@@ -22,7 +22,7 @@ from fedge_coordinator.store.copying import replace_rows
 from fedge_coordinator.store.snapshot import snapshot
 
 if TYPE_CHECKING:
-    from fedge_coordinator.store.bucket import BucketBlobs
+    from fedge_coordinator.store.bucket_blobs import BucketBlobs
 
 
 @dataclass(frozen=True)

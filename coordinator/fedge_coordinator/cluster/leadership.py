@@ -17,7 +17,7 @@ from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import NotLeading, storage_trouble
 
 if TYPE_CHECKING:
-    from fedge_coordinator.store.bucket import BucketBlobs
+    from fedge_coordinator.store.bucket_blobs import BucketBlobs
 
 log = logging.getLogger(__name__)
 

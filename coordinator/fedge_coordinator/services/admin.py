@@ -2,35 +2,31 @@
 
 import asyncio
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 from fedge import bundle, text
 from fedge.blob import CHUNK_BYTES, Blob
 from fedge.daemon.threads import in_thread
-from fedge.errors import BadInput, FedgeError
+from fedge.errors import BadInput
 from fedge.job import parse_job
 from fedge.link.identity import Subject
-from fedge.link.token import encode_token
 from fedge.v1 import admin_pb2 as pb
 from fedge.v1.fleet_pb2 import Chunk
 from fedge_coordinator.live.export import export_model, warm_start
 from fedge_coordinator.services import views
 from fedge_coordinator.services.access import Context, allow, document, read
+from fedge_coordinator.services.members import MemberCalls
 from fedge_coordinator.services.registry import RegistryCalls
 from fedge_coordinator.store.jobs import StoredJob
-from fedge_coordinator.store.members import AGENT, PEOPLE
 
 _WATCH_SECONDS = 0.25
 _MAX_SUBMITTED_BYTES = {"bundle": bundle.MAX_ARCHIVE_BYTES, "weights": 64 * 2**30}
-_MAX_TOKEN_SECONDS = 366 * 86400
-_MAX_TOKEN_USES = 1_000_000
 
 _AboutJob = pb.JobRequest | pb.ResumeRequest
 
 
-class AdminService(RegistryCalls):
+class AdminService(MemberCalls, RegistryCalls):
     @allow("operator")
     async def SubmitJob(self, _: object, context: Context, caller: Subject) -> pb.Document:
         with tempfile.TemporaryDirectory(dir=self._coordinator.local_worker.scratch) as folder:
@@ -99,55 +95,6 @@ class AdminService(RegistryCalls):
                 coordinator.registrar.check(caller)
                 for start in range(0, len(piece), CHUNK_BYTES):
                     await context.write(pb.ExportPiece(chunk=Chunk(data=piece[start : start + CHUNK_BYTES])))
-
-    @allow("viewer")
-    async def ListAgents(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
-        resting = {runner.stored.name: runner.resting() for runner in self._coordinator.scheduler.runners.values()}
-        return document(await in_thread(views.agents, self._coordinator, resting))
-
-    @allow("admin")
-    async def ListPeople(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
-        return document(await in_thread(views.people, self._coordinator))
-
-    @allow("admin")
-    async def RevokeMember(self, request: pb.RevokeMemberRequest, context: Context, caller: Subject) -> pb.Document:
-        if request.name == caller.name and not request.is_agent:
-            raise FedgeError("you cannot revoke yourself; another admin can")
-        await asyncio.shield(self._revoke(request, caller))
-        return document({"name": request.name, "state": "revoked"})
-
-    @allow("admin")
-    async def CreateToken(self, request: pb.CreateTokenRequest, context: Context, caller: Subject) -> pb.Document:
-        role, uses, ttl = request.role, request.uses, request.ttl_seconds
-        if role not in (AGENT, *PEOPLE):
-            raise BadInput(f"there is no role {role!r}; {text.suggest(role, (AGENT, *PEOPLE))}")
-        if not (1 <= uses <= _MAX_TOKEN_USES and 0 < ttl <= _MAX_TOKEN_SECONDS):
-            raise BadInput(f"a token has from 1 to {_MAX_TOKEN_USES} uses, and a --ttl above 0 and up to 366 days")
-        registrar = self._coordinator.registrar
-        token_id, secret = await in_thread(registrar.store.create_token, role, uses, ttl, caller.name)
-        token = encode_token(registrar.config.addresses, registrar.authority.root, secret)
-        expires = text.timestamp(time.time() + ttl)
-        return document({"token": token, "id": token_id, "role": role, "uses": uses, "expires": expires})
-
-    @allow("admin")
-    async def ListTokens(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
-        return document(await in_thread(views.tokens, self._coordinator))
-
-    @allow("admin")
-    async def RevokeToken(self, request: pb.RevokeTokenRequest, context: Context, caller: Subject) -> pb.Document:
-        await in_thread(self._coordinator.members.revoke_token, request.id, caller.name)
-        return document({"id": request.id, "state": "revoked"})
-
-    @allow("admin")
-    async def ReadAudit(self, request: pb.AuditRequest, context: Context, caller: Subject) -> pb.Document:
-        return document(await in_thread(views.audit, self._coordinator, request.limit))
-
-    async def _revoke(self, request: pb.RevokeMemberRequest, caller: Subject) -> None:
-        coordinator = self._coordinator
-        await in_thread(coordinator.registrar.revoke, request.name, request.is_agent, caller.name)
-        if request.is_agent:
-            coordinator.fleet.revoke(request.name)
-            await coordinator.scheduler.drop_updates_of(request.name)
 
     async def _order(self, verb: str, request: _AboutJob, caller: Subject, rounds: int = 0) -> pb.Document:
         stored = await asyncio.shield(self._coordinator.scheduler.order(verb, request.job, caller.name, rounds))

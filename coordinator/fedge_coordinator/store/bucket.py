@@ -1,13 +1,7 @@
-"""Blobs whose files are durable in an S3 bucket. The folder then only holds this machine's copies.
-
-S3 knows nothing of who leads, so no name is ever used twice. What a deposed leader still uploads is an orphan, and
-what it still deletes was given up, for good, while it led.
-"""
+"""An S3 bucket, with errors in the user's terms."""
 
 import re
-import secrets
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -19,9 +13,7 @@ from obstore.store import S3Store
 
 from fedge.blob import Blob
 from fedge.files import make_folder, replacing
-from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import Missing, Outage
-from fedge_coordinator.store.postgres import Postgres
 
 # Each request moves one part, so its time-out does not depend on a blob's size.
 _PART_BYTES, _PARTS_AT_ONCE, _MAX_PARTS = 5 * 2**20, 4, 9000
@@ -89,57 +81,6 @@ class Bucket:
             if wanted and isinstance(error, NotFoundError | FileNotFoundError):
                 raise Missing(f"{wanted} is missing from {self.name}; restore a backup") from None
             raise Outage(f"{self.name} is failing: {_cause(str(error))}") from None
-
-
-class BucketBlobs(BlobStore):
-    """One is made for each session with the database."""
-
-    database: Postgres
-
-    def __init__(self, database: Postgres, state_dir: Path, bucket: Bucket) -> None:
-        super().__init__(database, state_dir)
-        self.bucket = bucket
-        self._mark = f".{secrets.token_hex(6)}-"
-        self._doomed: deque[str] = deque()
-        self._is_swept = False
-
-    def keep(self, blob: Blob, file: str) -> str:
-        file += self._mark + secrets.token_hex(4)
-        self.bucket.put(file, blob)
-        return super().keep(blob, file)
-
-    def fetch(self, row: Any) -> Path:
-        if not (path := self.path(row.file)).exists():
-            self.bucket.get(row.file, row.size, row.digest, path)
-        return path
-
-    def copy_out(self, row: Any, target: Path) -> None:
-        try:
-            super().copy_out(row, target)
-        except Missing:
-            self.bucket.get(row.file, row.size, row.digest, target)
-
-    def discard(self, files: Iterable[str | None]) -> None:
-        """Those in the bucket go at the next `tidy`, so that no round waits for that."""
-        doomed = list(filter(None, files))
-        super().discard(doomed)
-        self._doomed.extend(doomed)
-
-    def check(self) -> None:
-        self.bucket.check()
-
-    def tidy(self) -> None:
-        """For the leader, now and then. The first time, it also finds what earlier leaders left behind."""
-        if not self._is_swept:
-            # Listed first: the query then proves that no later leader has put any of these there.
-            listed = {file for file in self.bucket.files() if self._mark not in file}
-            self._doomed.extend(listed - {row.file for row in self.files()})
-            self._is_swept = True
-        # Counted first: a backup that starts after the question cannot see the rows of these.
-        if (number := len(self._doomed)) and self.database.may_delete_files():
-            self.bucket.delete(list(self._doomed.copy())[:number])
-            for _ in range(number):
-                self._doomed.popleft()
 
 
 def _cause(message: str) -> str:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fedge.v1 import fleet_pb2 as fedge_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66\x65\x64ge/v1/admin.proto\x12\x08\x66\x65\x64ge.v1\x1a\x14\x66\x65\x64ge/v1/fleet.proto\"\x18\n\x08\x44ocument\x12\x0c\n\x04json\x18\x01 \x01(\t\"\t\n\x07Nothing\"9\n\nJobRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x13\n\x06latest\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_latest\"L\n\rResumeRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06rounds\x18\x02 \x01(\r\x12\x13\n\x06latest\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_latest\":\n\x0bSubmitPiece\x12\x10\n\x06\x62undle\x18\x01 \x01(\x0cH\x00\x12\x11\n\x07weights\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\")\n\x0bLogsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x04\";\n\rExportRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\t\"\\\n\x0b\x45xportPiece\x12#\n\x05\x61\x62out\x18\x01 \x01(\x0b\x32\x12.fedge.v1.DocumentH\x00\x12 \n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x0f.fedge.v1.ChunkH\x00\x42\x06\n\x04kind\"+\n\x0cModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x62rief\x18\x02 \x01(\x08\"I\n\x0ePromoteRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05terms\x18\x04 \x01(\t\"+\n\x0fRollBackRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02to\x18\x02 \x01(\r\"5\n\x13RevokeMemberRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08is_agent\x18\x02 \x01(\x08\"E\n\x12\x43reateTokenRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04uses\x18\x02 \x01(\r\x12\x13\n\x0bttl_seconds\x18\x03 \x01(\x01\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x1d\n\x0c\x41uditRequest\x12\r\n\x05limit\x18\x01 \x01(\r2\x8f\t\n\x0c\x41\x64minService\x12\x38\n\tSubmitJob\x12\x15.fedge.v1.SubmitPiece\x1a\x12.fedge.v1.Document(\x01\x12\x31\n\x08ListJobs\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12\x33\n\x07ShowJob\x12\x14.fedge.v1.JobRequest\x1a\x12.fedge.v1.Document\x12\x36\n\x08WatchJob\x12\x14.fedge.v1.JobRequest\x1a\x12.fedge.v1.Document0\x01\x12\x35\n\x08ReadLogs\x12\x15.fedge.v1.LogsRequest\x1a\x12.fedge.v1.Document\x12\x34\n\x08PauseJob\x12\x14.fedge.v1.JobRequest\x1a\x12.fedge.v1.Document\x12\x38\n\tResumeJob\x12\x17.fedge.v1.ResumeRequest\x1a\x12.fedge.v1.Document\x12\x34\n\x08\x41\x62ortJob\x12\x14.fedge.v1.JobRequest\x1a\x12.fedge.v1.Document\x12\x33\n\nListModels\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12\x37\n\tShowModel\x12\x16.fedge.v1.ModelRequest\x1a\x12.fedge.v1.Document\x12<\n\x0cPromoteModel\x12\x18.fedge.v1.PromoteRequest\x1a\x12.fedge.v1.Document\x12>\n\rRollBackModel\x12\x19.fedge.v1.RollBackRequest\x1a\x12.fedge.v1.Document\x12?\n\x0b\x45xportModel\x12\x17.fedge.v1.ExportRequest\x1a\x15.fedge.v1.ExportPiece0\x01\x12\x33\n\nListAgents\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12\x33\n\nListPeople\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12\x41\n\x0cRevokeMember\x12\x1d.fedge.v1.RevokeMemberRequest\x1a\x12.fedge.v1.Document\x12?\n\x0b\x43reateToken\x12\x1c.fedge.v1.CreateTokenRequest\x1a\x12.fedge.v1.Document\x12\x33\n\nListTokens\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12?\n\x0bRevokeToken\x12\x1c.fedge.v1.RevokeTokenRequest\x1a\x12.fedge.v1.Document\x12\x37\n\tReadAudit\x12\x16.fedge.v1.AuditRequest\x1a\x12.fedge.v1.Documentb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66\x65\x64ge/v1/admin.proto\x12\x08\x66\x65\x64ge.v1\x1a\x14\x66\x65\x64ge/v1/fleet.proto\"\x18\n\x08\x44ocument\x12\x0c\n\x04json\x18\x01 \x01(\t\"\t\n\x07Nothing\"9\n\nJobRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x13\n\x06latest\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_latest\"t\n\rResumeRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06rounds\x18\x02 \x01(\r\x12\x13\n\x06latest\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nfrom_round\x18\x04 \x01(\rH\x01\x88\x01\x01\x42\t\n\x07_latestB\r\n\x0b_from_round\"j\n\x11\x44\x65leteJobsRequest\x12\x0c\n\x04jobs\x18\x01 \x03(\t\x12\x1f\n\x12older_than_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x42\x15\n\x13_older_than_seconds\":\n\x0bSubmitPiece\x12\x10\n\x06\x62undle\x18\x01 \x01(\x0cH\x00\x12\x11\n\x07weights\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\")\n\x0bLogsRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x04\";\n\rExportRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\t\"\\\n\x0b\x45xportPiece\x12#\n\x05\x61\x62out\x18\x01 \x01(\x0b\x32\x12.fedge.v1.DocumentH\x00\x12 \n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x0f.fedge.v1.ChunkH\x00\x42\x06\n\x04kind\"+\n\x0cModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x62rief\x18\x02 \x01(\x08\"I\n\x0ePromoteRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05terms\x18\x04 \x01(\t\"+\n\x0fRollBackRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02to\x18\x02 \x01(\r\"5\n\x13RevokeMemberRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08is_agent\x18\x02 \x01(\x08\"\"\n\x12\x44\x65leteAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"E\n\x12\x43reateTokenRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04uses\x18\x02 \x01(\r\x12\x13\n\x0bttl_seconds\x18\x03 \x01(\x01\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x1d\n\x0c\x41uditRequest\x12\r\n\x05limit\x18\x01 \x01(\r2\xca\n\n\x0c\x41\x64minService\x12\x38\n\tSubmitJob\x12\x15.fedge.v1.SubmitPiece\x1a\x12.fedge.v1.Document(\x01\x12\x31\n\x08ListJobs\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12\x33\n\x07ShowJob\x12\x14.fedge.v1.JobRequest\x1a\x12.fedge.v1.Document\x12\x36\n\x08WatchJob\x12\x14.fedge.v1.JobRequest\x1a\x12.fedge.v1.Document0\x01\x12\x35\n\x08ReadLogs\x12\x15.fedge.v1.LogsRequest\x1a\x12.fedge.v1.Document\x12\x34\n\x08PauseJob\x12\x14.fedge.v1.JobRequest\x1a\x12.fedge.v1.Document\x12\x38\n\tResumeJob\x12\x17.fedge.v1.ResumeRequest\x1a\x12.fedge.v1.Document\x12\x34\n\x08\x41\x62ortJob\x12\x14.fedge.v1.JobRequest\x1a\x12.fedge.v1.Document\x12=\n\nDeleteJobs\x12\x1b.fedge.v1.DeleteJobsRequest\x1a\x12.fedge.v1.Document\x12\x33\n\nListModels\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12\x37\n\tShowModel\x12\x16.fedge.v1.ModelRequest\x1a\x12.fedge.v1.Document\x12<\n\x0cPromoteModel\x12\x18.fedge.v1.PromoteRequest\x1a\x12.fedge.v1.Document\x12>\n\rRollBackModel\x12\x19.fedge.v1.RollBackRequest\x1a\x12.fedge.v1.Document\x12\x39\n\x0b\x44\x65leteModel\x12\x16.fedge.v1.ModelRequest\x1a\x12.fedge.v1.Document\x12?\n\x0b\x45xportModel\x12\x17.fedge.v1.ExportRequest\x1a\x15.fedge.v1.ExportPiece0\x01\x12\x33\n\nListAgents\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12\x33\n\nListPeople\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12\x41\n\x0cRevokeMember\x12\x1d.fedge.v1.RevokeMemberRequest\x1a\x12.fedge.v1.Document\x12?\n\x0b\x44\x65leteAgent\x12\x1c.fedge.v1.DeleteAgentRequest\x1a\x12.fedge.v1.Document\x12?\n\x0b\x43reateToken\x12\x1c.fedge.v1.CreateTokenRequest\x1a\x12.fedge.v1.Document\x12\x33\n\nListTokens\x12\x11.fedge.v1.Nothing\x1a\x12.fedge.v1.Document\x12?\n\x0bRevokeToken\x12\x1c.fedge.v1.RevokeTokenRequest\x1a\x12.fedge.v1.Document\x12\x37\n\tReadAudit\x12\x16.fedge.v1.AuditRequest\x1a\x12.fedge.v1.Documentb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,29 +39,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOBREQUEST']._serialized_start=93
   _globals['_JOBREQUEST']._serialized_end=150
   _globals['_RESUMEREQUEST']._serialized_start=152
-  _globals['_RESUMEREQUEST']._serialized_end=228
-  _globals['_SUBMITPIECE']._serialized_start=230
-  _globals['_SUBMITPIECE']._serialized_end=288
-  _globals['_LOGSREQUEST']._serialized_start=290
-  _globals['_LOGSREQUEST']._serialized_end=331
-  _globals['_EXPORTREQUEST']._serialized_start=333
-  _globals['_EXPORTREQUEST']._serialized_end=392
-  _globals['_EXPORTPIECE']._serialized_start=394
-  _globals['_EXPORTPIECE']._serialized_end=486
-  _globals['_MODELREQUEST']._serialized_start=488
-  _globals['_MODELREQUEST']._serialized_end=531
-  _globals['_PROMOTEREQUEST']._serialized_start=533
-  _globals['_PROMOTEREQUEST']._serialized_end=606
-  _globals['_ROLLBACKREQUEST']._serialized_start=608
-  _globals['_ROLLBACKREQUEST']._serialized_end=651
-  _globals['_REVOKEMEMBERREQUEST']._serialized_start=653
-  _globals['_REVOKEMEMBERREQUEST']._serialized_end=706
-  _globals['_CREATETOKENREQUEST']._serialized_start=708
-  _globals['_CREATETOKENREQUEST']._serialized_end=777
-  _globals['_REVOKETOKENREQUEST']._serialized_start=779
-  _globals['_REVOKETOKENREQUEST']._serialized_end=811
-  _globals['_AUDITREQUEST']._serialized_start=813
-  _globals['_AUDITREQUEST']._serialized_end=842
-  _globals['_ADMINSERVICE']._serialized_start=845
-  _globals['_ADMINSERVICE']._serialized_end=2012
+  _globals['_RESUMEREQUEST']._serialized_end=268
+  _globals['_DELETEJOBSREQUEST']._serialized_start=270
+  _globals['_DELETEJOBSREQUEST']._serialized_end=376
+  _globals['_SUBMITPIECE']._serialized_start=378
+  _globals['_SUBMITPIECE']._serialized_end=436
+  _globals['_LOGSREQUEST']._serialized_start=438
+  _globals['_LOGSREQUEST']._serialized_end=479
+  _globals['_EXPORTREQUEST']._serialized_start=481
+  _globals['_EXPORTREQUEST']._serialized_end=540
+  _globals['_EXPORTPIECE']._serialized_start=542
+  _globals['_EXPORTPIECE']._serialized_end=634
+  _globals['_MODELREQUEST']._serialized_start=636
+  _globals['_MODELREQUEST']._serialized_end=679
+  _globals['_PROMOTEREQUEST']._serialized_start=681
+  _globals['_PROMOTEREQUEST']._serialized_end=754
+  _globals['_ROLLBACKREQUEST']._serialized_start=756
+  _globals['_ROLLBACKREQUEST']._serialized_end=799
+  _globals['_REVOKEMEMBERREQUEST']._serialized_start=801
+  _globals['_REVOKEMEMBERREQUEST']._serialized_end=854
+  _globals['_DELETEAGENTREQUEST']._serialized_start=856
+  _globals['_DELETEAGENTREQUEST']._serialized_end=890
+  _globals['_CREATETOKENREQUEST']._serialized_start=892
+  _globals['_CREATETOKENREQUEST']._serialized_end=961
+  _globals['_REVOKETOKENREQUEST']._serialized_start=963
+  _globals['_REVOKETOKENREQUEST']._serialized_end=995
+  _globals['_AUDITREQUEST']._serialized_start=997
+  _globals['_AUDITREQUEST']._serialized_end=1026
+  _globals['_ADMINSERVICE']._serialized_start=1029
+  _globals['_ADMINSERVICE']._serialized_end=2383
 # @@protoc_insertion_point(module_scope)

@@ -1,7 +1,8 @@
 from fedge.v1 import fleet_pb2 as _fleet_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -24,14 +25,26 @@ class JobRequest(_message.Message):
     def __init__(self, job: _Optional[str] = ..., latest: _Optional[int] = ...) -> None: ...
 
 class ResumeRequest(_message.Message):
-    __slots__ = ("job", "rounds", "latest")
+    __slots__ = ("job", "rounds", "latest", "from_round")
     JOB_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     LATEST_FIELD_NUMBER: _ClassVar[int]
+    FROM_ROUND_FIELD_NUMBER: _ClassVar[int]
     job: str
     rounds: int
     latest: int
-    def __init__(self, job: _Optional[str] = ..., rounds: _Optional[int] = ..., latest: _Optional[int] = ...) -> None: ...
+    from_round: int
+    def __init__(self, job: _Optional[str] = ..., rounds: _Optional[int] = ..., latest: _Optional[int] = ..., from_round: _Optional[int] = ...) -> None: ...
+
+class DeleteJobsRequest(_message.Message):
+    __slots__ = ("jobs", "older_than_seconds", "dry_run")
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    OLDER_THAN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    jobs: _containers.RepeatedScalarFieldContainer[str]
+    older_than_seconds: float
+    dry_run: bool
+    def __init__(self, jobs: _Optional[_Iterable[str]] = ..., older_than_seconds: _Optional[float] = ..., dry_run: bool = ...) -> None: ...
 
 class SubmitPiece(_message.Message):
     __slots__ = ("bundle", "weights")
@@ -102,6 +115,12 @@ class RevokeMemberRequest(_message.Message):
     name: str
     is_agent: bool
     def __init__(self, name: _Optional[str] = ..., is_agent: bool = ...) -> None: ...
+
+class DeleteAgentRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class CreateTokenRequest(_message.Message):
     __slots__ = ("role", "uses", "ttl_seconds")

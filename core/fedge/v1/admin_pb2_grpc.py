@@ -76,6 +76,11 @@ class AdminServiceStub(object):
                 request_serializer=fedge_dot_v1_dot_admin__pb2.JobRequest.SerializeToString,
                 response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
                 _registered_method=True)
+        self.DeleteJobs = channel.unary_unary(
+                '/fedge.v1.AdminService/DeleteJobs',
+                request_serializer=fedge_dot_v1_dot_admin__pb2.DeleteJobsRequest.SerializeToString,
+                response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/fedge.v1.AdminService/ListModels',
                 request_serializer=fedge_dot_v1_dot_admin__pb2.Nothing.SerializeToString,
@@ -96,6 +101,11 @@ class AdminServiceStub(object):
                 request_serializer=fedge_dot_v1_dot_admin__pb2.RollBackRequest.SerializeToString,
                 response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
                 _registered_method=True)
+        self.DeleteModel = channel.unary_unary(
+                '/fedge.v1.AdminService/DeleteModel',
+                request_serializer=fedge_dot_v1_dot_admin__pb2.ModelRequest.SerializeToString,
+                response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
+                _registered_method=True)
         self.ExportModel = channel.unary_stream(
                 '/fedge.v1.AdminService/ExportModel',
                 request_serializer=fedge_dot_v1_dot_admin__pb2.ExportRequest.SerializeToString,
@@ -114,6 +124,11 @@ class AdminServiceStub(object):
         self.RevokeMember = channel.unary_unary(
                 '/fedge.v1.AdminService/RevokeMember',
                 request_serializer=fedge_dot_v1_dot_admin__pb2.RevokeMemberRequest.SerializeToString,
+                response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
+                _registered_method=True)
+        self.DeleteAgent = channel.unary_unary(
+                '/fedge.v1.AdminService/DeleteAgent',
+                request_serializer=fedge_dot_v1_dot_admin__pb2.DeleteAgentRequest.SerializeToString,
                 response_deserializer=fedge_dot_v1_dot_admin__pb2.Document.FromString,
                 _registered_method=True)
         self.CreateToken = channel.unary_unary(
@@ -199,6 +214,13 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteJobs(self, request, context):
+        """Operator. Only jobs that have ended. Either all are deleted or none, and it is safe to repeat with their ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Viewer.
         """
@@ -227,6 +249,13 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteModel(self, request, context):
+        """Operator. Every version of it, here and on the devices.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ExportModel(self, request, context):
         """Operator. A Document that describes the file, then its bytes.
         """
@@ -250,6 +279,13 @@ class AdminServiceServicer(object):
 
     def RevokeMember(self, request, context):
         """Admin. By the reply, the member's streams are closed and its uncommitted updates dropped.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteAgent(self, request, context):
+        """Admin. It is revoked, and no longer listed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -326,6 +362,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=fedge_dot_v1_dot_admin__pb2.JobRequest.FromString,
                     response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
             ),
+            'DeleteJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJobs,
+                    request_deserializer=fedge_dot_v1_dot_admin__pb2.DeleteJobsRequest.FromString,
+                    response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
+            ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
                     request_deserializer=fedge_dot_v1_dot_admin__pb2.Nothing.FromString,
@@ -346,6 +387,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=fedge_dot_v1_dot_admin__pb2.RollBackRequest.FromString,
                     response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
             ),
+            'DeleteModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteModel,
+                    request_deserializer=fedge_dot_v1_dot_admin__pb2.ModelRequest.FromString,
+                    response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
+            ),
             'ExportModel': grpc.unary_stream_rpc_method_handler(
                     servicer.ExportModel,
                     request_deserializer=fedge_dot_v1_dot_admin__pb2.ExportRequest.FromString,
@@ -364,6 +410,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
             'RevokeMember': grpc.unary_unary_rpc_method_handler(
                     servicer.RevokeMember,
                     request_deserializer=fedge_dot_v1_dot_admin__pb2.RevokeMemberRequest.FromString,
+                    response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
+            ),
+            'DeleteAgent': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteAgent,
+                    request_deserializer=fedge_dot_v1_dot_admin__pb2.DeleteAgentRequest.FromString,
                     response_serializer=fedge_dot_v1_dot_admin__pb2.Document.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
@@ -616,6 +667,33 @@ class AdminService(object):
             _registered_method=True)
 
     @staticmethod
+    def DeleteJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedge.v1.AdminService/DeleteJobs',
+            fedge_dot_v1_dot_admin__pb2.DeleteJobsRequest.SerializeToString,
+            fedge_dot_v1_dot_admin__pb2.Document.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ListModels(request,
             target,
             options=(),
@@ -724,6 +802,33 @@ class AdminService(object):
             _registered_method=True)
 
     @staticmethod
+    def DeleteModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedge.v1.AdminService/DeleteModel',
+            fedge_dot_v1_dot_admin__pb2.ModelRequest.SerializeToString,
+            fedge_dot_v1_dot_admin__pb2.Document.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ExportModel(request,
             target,
             options=(),
@@ -820,6 +925,33 @@ class AdminService(object):
             target,
             '/fedge.v1.AdminService/RevokeMember',
             fedge_dot_v1_dot_admin__pb2.RevokeMemberRequest.SerializeToString,
+            fedge_dot_v1_dot_admin__pb2.Document.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteAgent(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedge.v1.AdminService/DeleteAgent',
+            fedge_dot_v1_dot_admin__pb2.DeleteAgentRequest.SerializeToString,
             fedge_dot_v1_dot_admin__pb2.Document.FromString,
             options,
             channel_credentials,
