@@ -4,17 +4,18 @@ import asyncio
 import logging
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any
 
 from fedge.daemon.logs import about
+from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.link.identity import Identity
 from fedge.v1 import fleet_pb2 as pb
-from fedge.worker.device_state import collect_kept
 from fedge.worker.process import Worker
 from fedge.worker_messages import Fault, WorkFailed
-from fedge_agent import metrics
+from fedge_agent import leftovers, metrics
 from fedge_agent.budget import OverBudget
 from fedge_agent.config import Config
 from fedge_agent.connection import Connection, TooLate
@@ -47,6 +48,8 @@ class Assignments:
         # For each job, why it was declined since its last result. It is asked again and again, and logs each once.
         self._declines: defaultdict[str, list[str]] = defaultdict(list)
         self._tasks: set[asyncio.Task[None]] = set()
+        # A job that is resumed must not start from a file that is being trimmed.
+        self._trimming = asyncio.Lock()
 
     def take(self, connection: Connection, message: pb.CoordinatorMessage) -> None:
         match message.WhichOneof("kind"):
@@ -57,7 +60,8 @@ class Assignments:
             case "job_paused":
                 self._halt(message.job_paused.job)
             case "job_ended":
-                self._end_jobs({message.job_ended.job} & self._job_ids())
+                if message.job_ended.job in self._job_ids():
+                    self._end_jobs({message.job_ended.job})
             case "welcome":
                 self._end_jobs(self._job_ids() - set(message.welcome.jobs))
 
@@ -78,6 +82,12 @@ class Assignments:
                 self._drop(held)
                 failure = pb.Failure(assignment=held.assignment.id, reason=reason, declined=True, fault=Fault.UNFIT)
                 held.connection.send(pb.AgentMessage(failure=failure))
+
+    async def forget_all(self) -> None:
+        """Every job's work, and all that was kept of it."""
+        self._end_jobs(self._job_ids())
+        async with self._trimming:
+            await in_thread(leftovers.remove_jobs, self._with.state_dir, leftovers.kept_jobs(self._with.state_dir))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -107,10 +117,13 @@ class Assignments:
     def _start(self, held: Held) -> Held:
         self._drop_work_of(held.assignment.job)
         self.held[held.assignment.id] = held
-        held.task = asyncio.create_task(self._see_through(held))
-        self._tasks.add(held.task)
-        held.task.add_done_callback(self._tasks.discard)
+        held.task = self._in_background(self._see_through(held))
         return held
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def _withdraw(self, withdrawal: pb.Withdrawal) -> None:
         if held := self.held.get(withdrawal.assignment):
@@ -138,8 +151,11 @@ class Assignments:
             self._halt(job_id)
             self._jobs.pop(job_id, None)
             shutil.rmtree(self._with.state_dir / "work" / job_id, ignore_errors=True)
-        if job_ids:
-            collect_kept(self._with.state_dir, unfinished=self._job_ids())
+        self._in_background(self._trim_ended_jobs())
+
+    async def _trim_ended_jobs(self) -> None:
+        async with self._trimming:
+            await in_thread(leftovers.trim_ended_jobs, self._with.state_dir, self._job_ids())
 
     def _drop_work_of(self, job_id: str) -> None:
         for held in [held for held in self.held.values() if held.assignment.job == job_id]:
@@ -161,7 +177,8 @@ class Assignments:
         job_id, transfers = held.assignment.job, self._with.transfers
         try:
             if job_id not in self._jobs:
-                self._jobs[job_id] = JobWork(job_id, self._with)
+                async with self._trimming:
+                    self._jobs[job_id] = JobWork(job_id, self._with)
             await transfers.hand_in(held, await self._jobs[job_id].finish(held))
             self._declines.pop(job_id, None)
         except TooLate:

@@ -1,16 +1,19 @@
 """The `fedge-coordinator` command. Each subcommand imports what it needs, which keeps --help quick."""
 
+import json
 import os
 import resource
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedge.command import MetricsAddress, StateDir, new_app, run_app
+from fedge.command import AsJson, MetricsAddress, StateDir, new_app, run_app
 from fedge.daemon.state import check_state_dir, find_state_dir, lock_state_dir
 from fedge.link.address import DEFAULT_PORT
-from fedge.text import timestamp
+from fedge.text import count, printable, timestamp
 
 METRICS_PORT = 9743
 
@@ -49,7 +52,8 @@ def init(
 
     folder = _folder(state_dir)
     shared = credentials.from_options(folder, database, blobs, cluster)
-    if initialise(folder, {"hosts": host, "port": port, "certificate_lifetime": certificate_lifetime}, shared):
+    settings = {"hosts": host, "port": port, "certificate_lifetime": certificate_lifetime}
+    if initialise(folder, settings, shared, joins=bool(cluster)):
         print(f"Set up {folder}. Next:\n  fedge-coordinator run --state-dir {folder}")
         print(f"  export FEDGE_PROFILE={folder / ADMIN_PROFILE}\n  fedge token create")
         if database:
@@ -81,7 +85,9 @@ def backup(file: BackupFile, state_dir: StateDir = None) -> None:
     """Write everything, the authority's key included, to one file. The coordinator may be running."""
     from fedge_coordinator.backup import back_up
 
-    back_up(_folder(state_dir), file)
+    _tidy_up_when_stopped()
+    for damage in back_up(_folder(state_dir), file):
+        print(f"warning: left out, since {damage}", file=sys.stderr)
     print(f"Wrote {file}. It holds the certificate authority's key: keep it as safe as the coordinator.")
 
 
@@ -97,12 +103,31 @@ def restore(
     from fedge_coordinator import backup
     from fedge_coordinator.cluster import credentials
 
+    _tidy_up_when_stopped()
     folder = _folder(state_dir)
     done = backup.restore(file, folder, credentials.from_options(folder, database, blobs, cluster))
     print(f"Restored the backup of {timestamp(done.made)}.")
     if done.set_aside:
         print(f"What it replaced is in {done.set_aside}; delete that once you are sure.")
     print("\n".join(done.carried.describe()))
+
+
+@app.command()
+def verify(state_dir: StateDir = None, as_json: AsJson = False) -> None:
+    """Check the database, the authority and every stored model. Exits 1 on any damage. It may be running."""
+    from fedge_coordinator import verification
+    from fedge_coordinator.installation import open_store
+
+    _tidy_up_when_stopped()
+    folder = _folder(state_dir)
+    with open_store(folder) as store:
+        findings = list(map(str, verification.verify(store, folder)))
+    if as_json:
+        print(json.dumps({"sound": not findings, "findings": findings}))
+    else:
+        verdict = f"Found {count(len(findings), 'problem')}." if findings else f"All that {folder} stores is sound."
+        print(printable("\n".join([*findings, verdict])))
+    raise typer.Exit(1 if findings else 0)
 
 
 @app.command()
@@ -158,6 +183,13 @@ def approve(
 
     installation.approve(_folder(state_dir), job_hash)
     print("Approved.")
+
+
+def _tidy_up_when_stopped() -> None:
+    """Unlike Ctrl-C, these would end the process with its drafts and snapshots in place."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 def _folder(given: Path | None) -> Path:

@@ -13,6 +13,7 @@ from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.jobs import JobStore
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.store.registry import RegistryStore
+from fedge_coordinator.store.working_folder import BACKUP, RESTORE, remove_abandoned
 from fedge_coordinator.trust.registrar import Registrar
 
 
@@ -26,6 +27,7 @@ class Coordinator:
         for folder in (spool, scratch):
             folder.mkdir(exist_ok=True)
         self.database, self.blobs = blobs.database, blobs
+        remove_abandoned(state_dir, BACKUP, RESTORE)
         blobs.remove_orphans()
         self.members = MemberStore(self.database)
         self.jobs = JobStore(blobs)

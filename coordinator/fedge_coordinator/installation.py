@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import tomli_w
@@ -17,8 +17,8 @@ from fedge.worker import policy
 from fedge_coordinator import config
 from fedge_coordinator.cluster import credentials, sharing
 from fedge_coordinator.cluster.credentials import Cluster
-from fedge_coordinator.store import sqlite
-from fedge_coordinator.store.blobs import BlobStore
+from fedge_coordinator.store import embedded, sqlite
+from fedge_coordinator.store.blobs import FOLDER_NAME, BlobStore
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.trust import authority
 from fedge_coordinator.trust.registrar import Registrar
@@ -26,7 +26,7 @@ from fedge_coordinator.trust.registrar import Registrar
 ADMIN_PROFILE = "admin.toml"
 
 
-def initialise(state_dir: Path, values: dict[str, object], cluster: Cluster | None = None) -> bool:
+def initialise(state_dir: Path, values: dict[str, object], cluster: Cluster | None = None, joins: bool = False) -> bool:
     """Whether anything was made. Each step is skipped if done, so a second run finishes a first and harms nothing."""
     schema.validate(config.Config, values, "init")
     if cluster and (state_dir / sqlite.FILE_NAME).exists():
@@ -36,11 +36,14 @@ def initialise(state_dir: Path, values: dict[str, object], cluster: Cluster | No
         )
     present = credentials.load(state_dir)
     if not (present and _has_profile(state_dir)) and (cluster := cluster or present):
-        _enter_cluster(state_dir, values, cluster)
+        _enter_cluster(state_dir, values, cluster, must_exist=joins)
         return True
     prepare_state_dir(state_dir, "coordinator")
     if not (state_dir / authority.FILE_NAME).exists() and not present:
+        _check_nothing_is_here(state_dir)
         _write_config(state_dir, values)
+        sqlite.Sqlite(state_dir / sqlite.FILE_NAME, is_new=True).close()
+        # Made last, so that an authority with no database beside it always means a loss.
         authority.Authority.create().save(state_dir)
     with open_registrar(state_dir) as registrar:
         is_new = not registrar.store.audit(1) or (len(registrar.store.all()) == 1 and not _has_profile(state_dir))
@@ -98,8 +101,8 @@ def open_store(state_dir: Path) -> Iterator[BlobStore]:
     """The blobs, and with them their database. In a cluster, the folder is up to date, and its changes are shared."""
     check_state_dir(state_dir, "coordinator")
     if not (cluster := credentials.load(state_dir)):
-        with closing(sqlite.Sqlite(state_dir / sqlite.FILE_NAME)) as database:
-            yield BlobStore(database, state_dir)
+        with embedded.open_embedded(state_dir) as blobs:
+            yield blobs
         return
     blobs = cluster.connect(state_dir)
     with closing(blobs.database):
@@ -114,13 +117,31 @@ def local_user() -> str:
     return f"local:{os.environ.get('SUDO_USER') or os.environ.get('USER') or os.getuid()}"
 
 
-def _enter_cluster(state_dir: Path, values: dict[str, object], cluster: Cluster) -> None:
+def _check_nothing_is_here(state_dir: Path) -> None:
+    """A new authority would shut out every device of the installation that has lost its own."""
+    signs = [state_dir / ADMIN_PROFILE, state_dir / embedded.MARK_FILE, *state_dir.glob(f"{FOLDER_NAME}/*")]
+    is_used = any(path.exists() for path in signs)
+    with suppress(sqlite.NoDatabase), closing(sqlite.Sqlite(state_dir / sqlite.FILE_NAME)) as database:
+        is_used |= bool(MemberStore(database).all())
+    if is_used:
+        raise FedgeError(
+            f"{state_dir} holds an installation that has lost its {authority.FILE_NAME}. Nothing has been changed. "
+            "Run `fedge-coordinator restore BACKUP`, or give a new installation an empty folder"
+        )
+
+
+def _enter_cluster(state_dir: Path, values: dict[str, object], cluster: Cluster, must_exist: bool) -> None:
     """As its first coordinator, or as one more. The folder is not touched until both services have answered."""
     blobs = cluster.connect(state_dir)
     with closing(blobs.database) as database:
         common = sharing.Sharing(database, cluster.key)
         is_first = not common.is_set_up()
         blobs.check()
+        if is_first and (must_exist or blobs.bucket.files() or _has_profile(state_dir)):
+            raise FedgeError(
+                f"{database.name} is empty, but this cluster has been set up before. Nothing has been changed. "
+                "Check the database's name, or run `fedge-coordinator restore BACKUP` with the same options"
+            )
         database.upgrade()
         prepare_state_dir(state_dir, "coordinator")
         cluster.save(state_dir)

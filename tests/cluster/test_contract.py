@@ -18,9 +18,9 @@ from fedge_coordinator.cluster import credentials
 from fedge_coordinator.rounds.plan import Checkpoint
 from fedge_coordinator.store import jobs as job_store
 from fedge_coordinator.store import ledger, tables
-from fedge_coordinator.store.blobs import BlobStore
+from fedge_coordinator.store.blobs import BlobStore, Damaged
 from fedge_coordinator.store.copying import replace_rows
-from fedge_coordinator.store.database import Missing, _migrations, write_audit
+from fedge_coordinator.store.database import _migrations, write_audit
 from fedge_coordinator.store.jobs import JobStore
 from fedge_coordinator.store.members import MemberStore, Refused, new_member
 from fedge_coordinator.store.snapshot import snapshot
@@ -38,7 +38,7 @@ def reopen(request, tmp_path):
         def opened():
             stack.close()
             if request.param == "embedded":
-                return BlobStore(stack.enter_context(closing(Sqlite(tmp_path / "fedge.db"))), tmp_path)
+                return BlobStore(stack.enter_context(closing(Sqlite(tmp_path / "fedge.db", is_new=True))), tmp_path)
             blobs = cluster.connect(tmp_path / f"machine-{len(list(tmp_path.glob('machine-*')))}")
             blobs.folder.mkdir(parents=True)
             stack.enter_context(closing(blobs.database))
@@ -81,7 +81,7 @@ def test_blobs_of_every_size_come_back_exactly(reopen, tmp_path):
     assert blobs.get("model-x", 7, ["size.1", "none"]).keys() == {"size.1"} and blobs.get("model-x", 6) == {}
     assert {name: blob.read() for name, blob in blobs.get("model-x", 7).items()} == expected
     with blobs.database.transaction() as connection:
-        dropped = blobs.remove(connection, "model-x", 7)
+        dropped = blobs.remove(connection, "model-x")
     blobs.discard(dropped)
     assert blobs.files() == [] and not list(blobs.folder.glob("*/*"))
 
@@ -190,7 +190,7 @@ def test_a_row_cannot_name_a_file_outside_the_folder(reopen):
     put(blobs := reopen(), "x", 0, {"large": noise(10**5)})
     with blobs.database.transaction() as connection:
         connection.execute(update(tables.blobs).values(file="../authority.toml"))
-    with pytest.raises(Missing, match="outside"):
+    with pytest.raises(Damaged, match="outside"):
         blobs.get("x", 0)
 
 
@@ -198,9 +198,11 @@ def test_a_database_from_the_first_release_is_upgraded(tmp_path):
     with create_engine(f"sqlite:///{tmp_path}/fedge.db").begin() as connection:
         (config := _migrations()).attributes["connection"] = connection
         command.upgrade(config, "0001")
-        connection.execute(
-            text("INSERT INTO blobs VALUES ('j', 4, 'model', 'd', 70000, NULL), ('j', 4, 's', 'd', 1, x'07')")
-        )
+        rows = "('j', 4, 'model', :large, 70000, NULL), ('j', 4, 's', :small, 1, x'07')"
+        digests = {"large": noise(70000).digest, "small": Blob.of(b"\7").digest}
+        connection.execute(text(f"INSERT INTO blobs VALUES {rows}"), digests)
+    (tmp_path / "blobs/j").mkdir(parents=True)
+    (tmp_path / "blobs/j/4-model").write_bytes(noise(70000).read())
     with closing(Sqlite(tmp_path / "fedge.db")) as database:
         found = BlobStore(database, tmp_path).get("j", 4)
     assert (found["model"].source, found["s"].source) == (tmp_path / "blobs/j/4-model", b"\7")

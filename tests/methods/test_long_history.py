@@ -25,7 +25,7 @@ def record(number):
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("state")
-    store = JobStore(BlobStore(Sqlite(folder / "fedge.db"), folder))
+    store = JobStore(BlobStore(Sqlite(folder / "fedge.db", is_new=True), folder))
     job = parse_job(b"name = 'long'\ntask = 'a:B'\ndataset = 'd'\nrounds = 999")
     stored = store.add(job, {"bundle": Blob.of(b"bundle")}, "me")
     for number in range(ROUNDS + 1):

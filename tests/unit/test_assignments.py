@@ -1,19 +1,16 @@
 """What an agent decides by itself, before any worker starts."""
 
 import asyncio
-import os
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from fedge import bundle
 from fedge.errors import FedgeError
 from fedge.settings.built_in import task_version
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
-from fedge.worker.device_state import DeviceState, collect_kept
+from fedge.worker.device_state import DeviceState
 from fedge_agent.assignments import Assignments
 from fedge_agent.config import Config
 from fedge_agent.limits import Limits
@@ -58,12 +55,3 @@ def test_a_device_whose_updates_never_count_keeps_one_round_only(tmp_path):
         kept.save(tmp_path / "written", number)
     assert [path.name for path in (tmp_path / "kept" / "j").iterdir()] == ["3"]
     assert kept.starting_point(3).path.read_text() == "after 3"
-
-
-def test_old_kept_state_is_collected_unless_private_or_still_in_use(tmp_path):
-    for age, job in enumerate(["new-1", "new-2", "new-3", "old", "private", "paused"]):
-        (folder := tmp_path / "kept" / job).mkdir(parents=True)
-        save_file({"head.weight" if job == "private" else "transfer/residual": np.zeros(1)}, folder / "7")
-        os.utime(folder, (100 - age, 100 - age))
-    collect_kept(tmp_path, unfinished={"paused"})
-    assert {path.name for path in (tmp_path / "kept").iterdir()} == {"new-1", "new-2", "new-3", "private", "paused"}

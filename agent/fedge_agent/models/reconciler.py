@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from fedge.daemon.threads import in_thread, stop
 from fedge.errors import FedgeError
+from fedge.text import count
 from fedge.v1.rollout_pb2 import Order, Release
 from fedge.worker_messages import Fault, WorkFailed
 from fedge_agent import metrics
@@ -48,28 +49,39 @@ class Reconciler:
         self._resources, self._on_change = resources, on_change
         # No order has an empty name, so the first one is always news.
         self._order, self._news = Order(), asyncio.Event()
+        self._deleted: set[str] = set()
         self._under_way: tuple[str, asyncio.Task[None]] | None = None
         metrics.MODEL_VERSION.labels(shelf.name).set_function(lambda: shelf.current.number if shelf.current else 0)
 
-    def follow(self, order: Order) -> None:
-        if order != self._order:
+    def follow(self, order: Order, deleted: Collection[str] = ()) -> None:
+        self._deleted |= {*self.shelf.versions, *self.efforts}.intersection(deleted)
+        if order != self._order or self._deleted:
             self._order = order
-            self._news.set()
-            if self._under_way and self._under_way[0] not in _wanted(order):
-                self._under_way[1].cancel()
+            self._wake()
 
-    def retry_now(self) -> None:
+    def reconsider(self) -> None:
         for effort in self.efforts.values():
             effort.due = 0
+        self._wake()
+
+    async def forget(self) -> None:
+        self.follow(Order(name=self.shelf.name))
+        if self._under_way:
+            await stop(self._under_way[1])
+        await in_thread(self.shelf.clear)
 
     async def run(self) -> None:
+        # Its owner may have changed their mind while the agent was stopped.
+        self._news.set()
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LOOK_SECONDS if self.efforts else None):
                     await self._news.wait()
             self._news.clear()
             try:
-                await self._settle()
+                await self._drop_unwanted()
+                if self._order.name:
+                    await self._settle()
             except Exception as error:
                 system_fault(error, f"model {self.shelf.name}")
                 asyncio.get_running_loop().call_later(_FIRST_RETRY_SECONDS, self._news.set)
@@ -78,6 +90,25 @@ class Reconciler:
                 is_due = effort.release.id not in self.shelf.versions and time.monotonic() >= effort.due
                 if is_due and not self._news.is_set():
                     await self._attempt(effort)
+
+    def _wake(self) -> None:
+        self._news.set()
+        wanted = _wanted(self._order) if self._resources.takes(self.shelf.name) else {}
+        if self._under_way and self._under_way[0] not in wanted:
+            self._under_way[1].cancel()
+
+    async def _drop_unwanted(self) -> None:
+        shelf, deleted = self.shelf, set(self._deleted)
+        before = len(shelf.versions)
+        if not self._resources.takes(shelf.name):
+            await in_thread(shelf.clear)
+        elif deleted:
+            await in_thread(shelf.remove, deleted)
+        self._deleted -= deleted
+        if removed := before - len(shelf.versions):
+            why = "as it was deleted" if deleted else "as `models` in agent.toml does not name it"
+            log.info("model %s: removed %s, %s", shelf.name, count(removed, "version"), why)
+            self._on_change()
 
     async def _settle(self) -> None:
         """Make the best use of what is on the shelf, and note what is missing."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fedge_agent.config import Config
@@ -23,6 +24,9 @@ class Resources:
     download_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     # The last on which the coordinator spoke of models.
     connection: Connection | None = None
+
+    def takes(self, model: str) -> bool:
+        return any(fnmatchcase(model, pattern) for pattern in self.config().models)
 
 
 class NotYet(Exception):

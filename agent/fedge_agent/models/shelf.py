@@ -123,6 +123,27 @@ class Shelf:
         for folder in {*self._root.glob(_VERSIONS), *self._root.glob(f"{_INCOMING}/*")} - kept:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def remove(self, version_ids: Collection[str]) -> None:
+        """Even the current one. Its link goes first, so that an application never finds half a model."""
+        gone = [version for key, version in self.versions.items() if key in version_ids]
+        if len(gone) == len(self.versions):
+            return self.clear()
+        for link in (_CURRENT, _PREVIOUS):
+            if self._linked(link) in gone:
+                (self._root / link).unlink()
+        self.versions = {key: version for key, version in self.versions.items() if version not in gone}
+        self.current, self.previous = self._linked(_CURRENT), self._linked(_PREVIOUS)
+        for version in gone:
+            shutil.rmtree(version.folder, ignore_errors=True)
+        return None
+
+    def clear(self) -> None:
+        self.versions, self.current, self.previous = {}, None, None
+        (self._root / _CURRENT).unlink(missing_ok=True)
+        # The folder by which a model is found at the next start goes last.
+        for folder in (*self._root.glob(_VERSIONS), self._root):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def _forget(self, version: Shelved) -> None:
         self.versions = {key: other for key, other in self.versions.items() if other is not version}
         self.previous = None if self.previous is version else self.previous

@@ -8,6 +8,7 @@ from fedge.daemon.threads import in_thread
 from fedge.errors import BadInput
 from fedge.text import check_name
 from fedge.v1 import rollout_pb2 as pb
+from fedge_agent import leftovers
 from fedge_agent.connection import Connection, LinkLost, TooLate
 from fedge_agent.job_folder import SAFE_ID
 from fedge_agent.models import report
@@ -33,8 +34,13 @@ class ModelSync:
     def reconsider(self) -> None:
         """For when the owner's settings have changed."""
         for reconciler in self._reconcilers.values():
-            reconciler.retry_now()
+            reconciler.reconsider()
         self._must_sync.set()
+
+    async def forget_all(self) -> None:
+        for name in names_on_disk(self._resources.state_dir):
+            reconciler = self._reconcilers.get(name)
+            await (reconciler.forget() if reconciler else in_thread(Shelf(self._resources.state_dir, name).clear))
 
     def status(self) -> dict[str, Any]:
         return {name: f.shelf.current.number for name, f in self._reconcilers.items() if f.shelf.current}
@@ -63,15 +69,18 @@ class ModelSync:
     async def _follow_lineup(self, group: asyncio.TaskGroup) -> None:
         if lineup := await self._sync():
             orders = {order.name: order for order in lineup.orders if _is_sound(order)}
+            deleted = set(lineup.deleted)
             for name in orders.keys() | self._reconcilers.keys():
-                (await self._reconciler(name, group)).follow(orders.get(name, pb.Order(name=name)))
+                (await self._reconciler(name, group)).follow(orders.get(name, pb.Order(name=name)), deleted)
+            await in_thread(leftovers.remove_jobs, self._resources.state_dir, deleted)
 
     async def _sync(self) -> pb.Lineup | None:
         if not (connection := self._resources.connection):
             return None
         models = map(report.holding, self._reconcilers.values())
+        labels, jobs = self._resources.config().labels, leftovers.kept_jobs(self._resources.state_dir)
         try:
-            return await connection.sync_models(pb.Holdings(labels=self._resources.config().labels, models=models))
+            return await connection.sync_models(pb.Holdings(labels=labels, models=models, jobs=jobs))
         except LinkLost:
             # The next connection brings a ModelsChanged of its own.
             return None

@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +68,7 @@ class Trial:
 
     def _check_may_start(self) -> None:
         resources, config = self._resources, self._resources.config()
-        if not any(fnmatchcase(self._shelf.name, pattern) for pattern in config.models):
+        if not resources.takes(self._shelf.name):
             raise NotForThisDevice("its owner does not take this model; see `models` in agent.toml")
         if self._is_personal and not (self._release.dataset in config.datasets and self._kept()):
             raise NotForThisDevice("the model is personal, and this device has not trained its private part")

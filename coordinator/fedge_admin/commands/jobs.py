@@ -10,6 +10,7 @@ import typer
 from fedge.command import AsJson, new_app
 from fedge.text import check_name, count, listing
 from fedge_admin import job_view
+from fedge_admin.commands.deleting import delete_jobs
 from fedge_admin.commands.local import JobFolder
 from fedge_admin.commands.remote import JobName, connect
 from fedge_admin.output import emit, note, table
@@ -117,17 +118,23 @@ def resume(
     rounds: Annotated[
         int | None, typer.Option(metavar="TOTAL", min=1, max=1_000_000, help="A new total, for a completed job too.")
     ] = None,
+    from_round: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=1_000_000, help="Give up the rounds after this kept one.")
+    ] = None,
     as_json: AsJson = False,
     _: ProfileOption = None,
 ) -> None:
     """Have a paused or failed job go on from its last round, or give a job more rounds."""
-    _order("ResumeJob", as_json, job=job, rounds=rounds)
+    _order("ResumeJob", as_json, job=job, rounds=rounds, from_round=from_round)
 
 
 @app.command()
 def abort(job: JobName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """End a job and its workers. Its committed rounds can still be exported."""
     _order("AbortJob", as_json, job=job)
+
+
+app.command("delete")(delete_jobs)
 
 
 def _order(call: str, as_json: bool, **fields: Any) -> None:

@@ -10,6 +10,7 @@ from fedge.command import AsJson, new_app, parse_pairs
 from fedge.errors import BadInput
 from fedge.text import listing, parse_duration
 from fedge_admin import model_view
+from fedge_admin.commands.deleting import delete_model
 from fedge_admin.commands.export import export
 from fedge_admin.commands.remote import JobName, connect
 from fedge_admin.output import emit, note, table
@@ -29,7 +30,11 @@ def list_models(as_json: AsJson = False, _: ProfileOption = None) -> None:
     """Each job's latest and best round, and the versions that were promoted."""
 
     def as_tables(jobs: list[dict[str, Any]]) -> str:
-        trained = table(jobs, ["name", "job", "round", "best", "metrics"], "No models yet.")
+        trained = table(
+            [job for job in jobs if job["kept_rounds"]],
+            ["name", "job", "round", "best", "metrics"],
+            "" if jobs else "No models yet.",
+        )
         versions = sorted((v for job in jobs for v in job["versions"]), key=lambda v: (v["name"], v["version"]))
         return "\n\n".join(filter(None, [trained, model_view.versions_table(versions, ["name"])]))
 
@@ -117,6 +122,9 @@ def rollback(
         note(done)
         _watch_to_the_end(client, model, model["live"], as_json)
     emit(model, as_json, lambda _: done)
+
+
+app.command("delete")(delete_model)
 
 
 def parse_share(text: str) -> float:

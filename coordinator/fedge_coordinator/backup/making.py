@@ -1,35 +1,55 @@
-"""Making a backup."""
+"""Making a backup. It passes the checks of a restore before it takes the place of any earlier one."""
 
 import shutil
-import tarfile
-import tempfile
+import socket
+from contextlib import closing
 from pathlib import Path
 
-from fedge.errors import FedgeError
-from fedge.files import replacing
-from fedge_coordinator.backup.archive import PARTS
-from fedge_coordinator.cluster import credentials
+from fedge.errors import BadInput, FedgeError
+from fedge.files import move_durably
+from fedge.text import listing
+from fedge_coordinator.backup import archive
 from fedge_coordinator.installation import local_user, open_store
 from fedge_coordinator.store import sqlite
+from fedge_coordinator.store.blobs import BlobStore, Damaged
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.store.snapshot import snapshot
+from fedge_coordinator.store.working_folder import working_folder
+from fedge_coordinator.verification import verify
 
-_SNAPSHOT_TRIES = 20
 
-
-def back_up(state_dir: Path, target: Path) -> None:
-    """The file holds the certificate authority's key, so only its owner can read it. cluster.toml is left out."""
-    with open_store(state_dir) as live, tempfile.TemporaryDirectory(dir=state_dir, prefix=".backup-") as name:
+def back_up(state_dir: Path, target: Path) -> list[str]:
+    """Returns what was left out as damaged. Only its owner can read the file, which holds the authority's key."""
+    if target.is_dir() or not target.parent.is_dir():
+        raise BadInput(f"cannot write {target}: give the name of a file, in a folder that exists")
+    with open_store(state_dir) as live, working_folder(state_dir) as folder:
         MemberStore(live.database).note(local_user(), "backup", target.name)
-        for tries_left in reversed(range(_SNAPSHOT_TRIES)):
-            # A round may collect a file between the copy of the database and the link to that file.
-            if not (missing := snapshot(live, Path(name, "snapshot"))):
-                break
-            shutil.rmtree(Path(name, "snapshot"))
-            if not tries_left or credentials.load(state_dir):
-                raise FedgeError(f"no backup was made: {missing[0]}. If jobs are running, pause them and try again")
-        with replacing(target) as file, tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
-            for part in ("format", *PARTS):
-                source = (Path(name, "snapshot") if part in ("blobs", sqlite.FILE_NAME) else state_dir) / part
-                if source.exists():
-                    archive.add(source, part)
+        lacking = snapshot(live, folder)
+        _copy_settings(state_dir, folder)
+        left_out = _make_whole(folder, lacking, state_dir)
+        # The folder may be shared with other machines, whose locks cannot be seen from here.
+        with working_folder(target.parent, f".fedge-backup-{socket.gethostname()}-") as drafts:
+            archive.pack(folder, drafts / target.name)
+            move_durably(drafts / target.name, target)
+    return left_out
+
+
+def _copy_settings(state_dir: Path, folder: Path) -> None:
+    """cluster.toml is left out."""
+    for part in {archive.FORMAT_FILE, *archive.PARTS} - set(archive.STORE_PARTS):
+        if (state_dir / part).is_dir():
+            shutil.copytree(state_dir / part, folder / part)
+        elif (state_dir / part).exists():
+            shutil.copy(state_dir / part, folder / part)
+
+
+def _make_whole(folder: Path, lacking: list[Damaged], state_dir: Path) -> list[str]:
+    with closing(sqlite.Sqlite(folder / sqlite.FILE_NAME)) as database:
+        copy = BlobStore(database, folder)
+        # The snapshot's files are links, and the user knows them by their own names.
+        findings = [(each, str(each).replace(str(folder), str(state_dir))) for each in verify(copy, folder, lacking)]
+        if needed := [text for finding, text in findings if not finding.leave_out]:
+            raise FedgeError(f"no backup was made, and any earlier one is untouched: {listing(needed, 3, '; ')}")
+        for leave_out in filter(None, (finding.leave_out for finding, _ in findings)):
+            leave_out(copy)
+    return [text for _, text in findings]

@@ -1,7 +1,6 @@
 """Putting a backup in place."""
 
-import shutil
-import tarfile
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -11,21 +10,23 @@ from pathlib import Path
 
 from sqlalchemy.exc import DBAPIError
 
-from fedge.blob import Blob
-from fedge.daemon.state import check_state_dir, lock_state_dir, prepare_state_dir
+from fedge.daemon.state import lock_state_dir, prepare_state_dir
 from fedge.errors import BadInput, FedgeError
-from fedge.files import move_durably, replacing, sync
+from fedge.files import move_durably, sync
+from fedge_coordinator.backup import archive
 from fedge_coordinator.backup.archive import PARTS
 from fedge_coordinator.backup.carrying_over import CarriedOver, carry_over
 from fedge_coordinator.cluster import credentials
 from fedge_coordinator.cluster.credentials import Cluster
 from fedge_coordinator.cluster.destination import Destination
-from fedge_coordinator.installation import local_user, open_store
+from fedge_coordinator.installation import local_user
 from fedge_coordinator.store import sqlite
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import Database, Outage
+from fedge_coordinator.store.embedded import MARK_FILE
 from fedge_coordinator.store.members import MemberStore
-from fedge_coordinator.trust import authority
+from fedge_coordinator.store.working_folder import RESTORE, working_folder
+from fedge_coordinator.verification import verify
 
 # A copy of the shared store, from just before a restore replaced it.
 _FROM_CLUSTER = "from-cluster"
@@ -44,11 +45,10 @@ def restore(source: Path, state_dir: Path, cluster: Cluster | None = None) -> Re
     cluster = cluster or credentials.load(state_dir)
     with ExitStack() as stack:
         stack.enter_context(lock_state_dir(state_dir, "coordinator"))
-        staged = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=state_dir, prefix=".restore-")))
-        _unpack(source, staged)
-        destination = stack.enter_context(Destination.claimed(cluster, staged)) if cluster else None
-        with open_store(staged) as restored:
-            _verify(restored, source)
+        staged = stack.enter_context(working_folder(state_dir, RESTORE))
+        archive.unpack(source, staged)
+        with _opened(staged, source) as restored:
+            destination = stack.enter_context(Destination.claimed(cluster, staged)) if cluster else None
             members = MemberStore(restored.database)
             made = members.audit(1)[0].time
             with _what_is_replaced(state_dir, destination) as current:
@@ -58,6 +58,9 @@ def restore(source: Path, state_dir: Path, cluster: Cluster | None = None) -> Re
                 destination.take(restored, state_dir, set_aside=state_dir / _FROM_CLUSTER)
         if destination:
             (staged / sqlite.FILE_NAME).unlink()
+        # Half a swap would leave neither state in place.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         return Restored(made, carried, _swap_in(staged, state_dir))
 
 
@@ -76,32 +79,23 @@ def _what_is_replaced(state_dir: Path, destination: Destination | None) -> Itera
         yield current
 
 
-def _unpack(source: Path, folder: Path) -> None:
+@contextmanager
+def _opened(staged: Path, source: Path) -> Iterator[BlobStore]:
+    """The unpacked backup, if it is sound."""
+    refusal = f"{source} is damaged, and nothing was replaced"
     try:
-        with tarfile.open(source) as archive:
-            for entry in archive:
-                parts = Path(entry.name).parts
-                if entry.isfile() and parts[0] in ("format", *PARTS) and ".." not in parts:
-                    (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
-                    with replacing(folder / entry.name) as file:
-                        shutil.copyfileobj(archive.extractfile(entry), file)  # type: ignore[arg-type]
-    except (tarfile.TarError, EOFError) as error:
-        raise BadInput(f"{source} is not a whole fedge backup: {str(error).splitlines()[0]}") from None
-    if not all((folder / name).exists() for name in ("format", sqlite.FILE_NAME, authority.FILE_NAME)):
-        raise BadInput(f"{source} is not a whole fedge backup")
-    check_state_dir(folder, "coordinator")
-
-
-def _verify(blobs: BlobStore, source: Path) -> None:
-    for row in blobs.files():
-        path, digest = blobs.path(row.file), row.digest
-        if not path.exists() or Blob.from_file(path).digest != digest:
-            raise BadInput(f"{source} is damaged: {path.parent.name}/{path.name} is missing or does not match its hash")
+        database = sqlite.Sqlite(staged / sqlite.FILE_NAME)
+    except sqlite.NoDatabase:
+        raise BadInput(f"{refusal}: its database cannot be read") from None
+    with closing(database):
+        if findings := verify(restored := BlobStore(database, staged), staged):
+            raise BadInput(f"{refusal}: {findings[0].problem.replace(f'{staged}/', '')}")
+        yield restored
 
 
 def _swap_in(staged: Path, state_dir: Path) -> Path | None:
     journals = (f"{sqlite.FILE_NAME}-{end}" for end in ("wal", "shm"))
-    old = [state_dir / name for name in (*reversed(PARTS), *journals, _FROM_CLUSTER)]
+    old = [state_dir / name for name in (*reversed(PARTS), *journals, MARK_FILE, _FROM_CLUSTER)]
     set_aside = None
     if any(path.exists() for path in old):
         set_aside = Path(tempfile.mkdtemp(dir=state_dir, prefix=time.strftime("before-restore-%Y%m%d-")))

@@ -17,7 +17,7 @@ from fedge.settings import schema
 from fedge_coordinator import config
 from fedge_coordinator.cluster import credentials, sharing
 from fedge_coordinator.store import tables
-from fedge_coordinator.store.blobs import BlobStore, plain_name
+from fedge_coordinator.store.blobs import BlobStore, Key, plain_name
 from fedge_coordinator.store.copying import replace_rows
 from fedge_coordinator.store.snapshot import snapshot
 
@@ -57,14 +57,16 @@ class Destination:
             for row in restored.files():
                 blob = Blob(row.digest, row.size, restored.path(row.file))
                 file = self.blobs.keep(blob, plain_name(row.owner, row.version, row.name))
-                key = (tables.blobs.c[name] == getattr(row, name) for name in ("owner", "version", "name"))
-                source.execute(update(tables.blobs).where(*key).values(file=file))
+                source.execute(update(tables.blobs).where(Key.of(row).matches()).values(file=file))
             # Saved first, or a crash could leave the database sealed with a key that nobody has.
             self.cluster.save(state_dir)
             (state_dir / sharing.AGREED_FILE).unlink(missing_ok=True)
             with database.in_bulk(), database.transaction() as target:
                 replace_rows(source, target)
                 sharing.Sharing(database, self.cluster.key).publish(target, staged)
+        if self.is_set_up:
+            # They have been set aside, and a leader would keep those that are newer than its database.
+            self.blobs.bucket.delete(sorted(self.blobs.bucket.files() - {row.file for row in self.blobs.files()}))
 
 
 def _keep_addresses(state_dir: Path, staged: Path) -> None:

@@ -14,7 +14,6 @@ from fedge.job import Job
 from fedge.methods import Method
 from fedge.serving.provenance import provenance
 from fedge.tensors.layout import as_state_dict
-from fedge.text import listing
 from fedge.worker_messages import Request
 from fedge_coordinator.live.local_worker import LocalWorker
 from fedge_coordinator.rounds.plan import HISTORY, STATE_PREFIX
@@ -28,7 +27,9 @@ async def export_model(
     stored = await in_thread(jobs.find, id_or_name)
     if file_format not in (formats := _formats(stored)):
         raise BadInput(f"for this job the format is one of {', '.join(formats)}, not {file_format!r}")
-    record, blobs = await in_thread(pin_round, jobs, stored, which, folder)
+    # The weights can be had even if the job's code is damaged.
+    of_the_job = () if file_format == "safetensors" else ("bundle", "schema")
+    record, blobs = await in_thread(pin_round, jobs, stored, which, folder, (), of_the_job)
     about = {"job": stored.id, "name": stored.name, "round": record["round"], "metrics": record["metrics"]}
     metadata = metadata_of(stored, record)
     about["format"] = file_format
@@ -54,11 +55,13 @@ def warm_start(store: JobStore, job: Job, folder: Path) -> dict[str, Blob]:
     method = json.loads(source.settings).get("method", {}).get("name", "fedavg")
     is_same = set(method.split("+")) == set(job.method.name.split("+"))
     state = [STATE_PREFIX + name for name in job.method.inherited if is_same and not job.model.fresh]
-    record, blobs = pin_round(store, source, "", folder, state)
+    record, blobs = pin_round(store, source, "", folder, state, ())
     rounds = store.each_record(source.id, 0, record["round"])
     history = store.earlier_rounds(source.id) + [
         {"job": source.id, "round": each["round"], "metrics": each["metrics"]} for each in rounds
     ]
+    # Had it been deleted meanwhile, the history would be cut short.
+    store.find(source.id)
     return {
         "weights": Blob.write(as_state_dict(blobs["model"], {}), folder / "weights"),
         SOURCE: Blob.of(source.id.encode()),
@@ -75,20 +78,26 @@ def _formats(stored: StoredJob) -> tuple[str, ...]:
 
 
 def pin_round(
-    store: JobStore, stored: StoredJob, which: str, folder: Path, state: Sequence[str] = ()
+    store: JobStore,
+    stored: StoredJob,
+    which: str,
+    folder: Path,
+    state: Sequence[str] = (),
+    of_the_job: Sequence[str] = ("bundle", "schema"),
 ) -> tuple[dict[str, Any], dict[str, Blob]]:
-    """A running job may collect the round at any moment, so its model and `state` are linked into `folder`."""
-    number = _choose_round(store, stored, which)
-    first, chosen = store.blobs(stored.id, 0, ("bundle", "schema")), store.blobs(stored.id, number, ("model", *state))
-    if "model" not in chosen:
-        kept = listing(map(str, reversed(store.kept_rounds(stored.id))), 25)
-        raise BadInput(f"the model of round {number} is not kept; these rounds are: {kept}")
-    blobs = first | chosen
-    for name, blob in chosen.items():
-        if isinstance(blob.source, Path):
-            os.link(blob.source, folder / name)
-            blobs[name] = Blob(blob.digest, blob.size, folder / name)
-    return store.records(stored.id, number - 1, number)[0], blobs
+    """The round may be collected or deleted at any moment, so its model and the others are linked into `folder`."""
+    with store.hold():
+        number = _choose_round(store, stored, which)
+        records = store.records(stored.id, number - 1, number)
+        blobs = store.blobs(stored.id, 0, of_the_job) | store.blobs(stored.id, number, ("model", *state))
+        if "model" not in blobs or not records:
+            store.check_kept(store.find(stored.id).id, number)
+            raise FedgeError(f"job {stored.id} went back to an earlier round just now; try again")
+        for name, blob in blobs.items():
+            if isinstance(blob.source, Path):
+                os.link(blob.source, folder / name)
+                blobs[name] = Blob(blob.digest, blob.size, folder / name)
+    return records[0], blobs
 
 
 def _choose_round(store: JobStore, stored: StoredJob, which: str) -> int:

@@ -5,7 +5,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,22 +19,27 @@ from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.exchange.reply import Replies
 from fedge.exchange.script import Ask, Compute, Computed
+from fedge.exchange.work import TRAIN
 from fedge.job import Job
+from fedge.tensors.layout import Layout
 from fedge.worker_messages import Request
 from fedge_coordinator import metrics
 from fedge_coordinator.live.assignments import JobContext
 from fedge_coordinator.live.exchange import Exchange
 from fedge_coordinator.live.fleet import Fleet
+from fedge_coordinator.live.freshness import Freshness
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.local_worker import LocalWorker
 from fedge_coordinator.live.spool import Spool
 from fedge_coordinator.rounds.attendance import Attendance
+from fedge_coordinator.rounds.disk_space import round_bytes
 from fedge_coordinator.rounds.plan import Commit, Plan, Step, plan_job
 from fedge_coordinator.rounds.privacy.budget import Spend, epsilon
 from fedge_coordinator.rounds.privacy.protection import Protection
 from fedge_coordinator.rounds.record import Tally
 from fedge_coordinator.rounds.round_zero import INITIALISE
-from fedge_coordinator.store.database import storage_trouble
+from fedge_coordinator.store.blobs import Damaged
+from fedge_coordinator.store.database import is_from_a_plug_in, storage_trouble
 from fedge_coordinator.store.jobs import JobStore, StoredJob
 
 log = logging.getLogger(__name__)
@@ -42,6 +47,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2.0
 # Left free for the database, so that a job can still be aborted and an agent revoked.
 _RESERVE_BYTES = 4 * 2**20
+_OF_EVERY_ROUND = ("bundle", "schema")
 
 
 class NoRoom(OSError):
@@ -67,11 +73,17 @@ class JobRunner:
         self._exchange: Exchange | None = None
         self._doing, self._trouble = "starting", ""
         self._tally, self._committed_at = Tally(), time.time()
+        # The round of the last commit, the blobs that the plan goes on from, and when they were last known sound.
+        self._stored_round, self._in_use, self._freshness = 0, dict[str, Blob](), Freshness(())
 
     @cached_property
     def job(self) -> Job:
         """Read once it runs, so that a method that is no longer installed fails this job alone."""
         return self.stored.job()
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.read(self._in_use["model"])
 
     def status(self) -> tuple[str, str]:
         """The job's state, and one sentence on what it waits for."""
@@ -120,24 +132,49 @@ class JobRunner:
                 answer = await (self._ask(step, context) if isinstance(step, Ask) else self._compute(step))
                 # Always in a thread: an exchange may close at once, and the loop must get its turn between two.
                 step = await in_thread(self._advance, plan, answer)
-        except FedgeError as error:
-            return "failed", f"round {self.round}: {error}" if self.round else str(error)
         except Exception as error:
             if storage_trouble(error):
                 raise
-            log.exception("job %s hit a fault in fedge", self.stored.id)
-            return "failed", f"a fault in fedge ({error!r}); see the coordinator's log, then `fedge job resume`"
+            return "failed", await in_thread(self._why_it_failed, error)
         finally:
             for lingering in [each for each in self._with.fleet.exchanges if each.context.id == self.stored.id]:
                 lingering.end()
         return "completed", step
 
+    def _why_it_failed(self, error: Exception) -> str:
+        try:
+            # Devices that were sent a damaged model can only say that their downloads failed.
+            self._check_stored()
+        except Damaged as damage:
+            error = damage
+        where = f"round {self.round}: " if self.round else ""
+        if isinstance(error, FedgeError):
+            return str(error) if isinstance(error, Damaged) else f"{where}{error}"
+        log.error("job %s hit an unexpected exception", self.stored.id, exc_info=error)
+        advice = "see the coordinator's log, then `fedge job resume`"
+        if isinstance(error, OSError) and is_from_a_plug_in(error):
+            return f"{where}the method {self.job.method.name} raised {type(error).__name__}: {error}; {advice}"
+        return f"a fault in fedge ({error!r}); {advice}"
+
+    def _check_stored(self) -> None:
+        if self._freshness.has_lapsed():
+            store, job_id = self._with.store, self.stored.id
+            store.blobs(job_id, 0, _OF_EVERY_ROUND)
+            self._go_on_from(self._stored_round, store.blobs(job_id, self._stored_round))
+
+    def _go_on_from(self, number: int, sound: Mapping[str, Blob]) -> None:
+        lasting = {name: blob for name, blob in self._in_use.items() if name in _OF_EVERY_ROUND}
+        self._stored_round, self._in_use = number, {**lasting, **sound}
+        self._freshness = Freshness(self._in_use.values())
+
     def _load(self) -> tuple[Plan, JobContext]:
         store, job_id = self._with.store, self.stored.id
         for name in self.job.method.datasets:
             self._with.local_worker.find_dataset(name)
-        first = store.blobs(job_id, 0, ("bundle", "schema"))
+        self._freshness = Freshness(())
+        first = store.blobs(job_id, 0, _OF_EVERY_ROUND)
         last, self._committed_at = store.last_commit(job_id) or (None, time.time())
+        self._go_on_from(last.round if last else 0, {**first, **(last.blobs if last else {})})
         self._tally, self._attendance = Tally(), Attendance(store.each_record(job_id))
         self._spool = Spool(self._with.spool / job_id)
         context = JobContext(job_id, self.job, first["bundle"], self._spool, self._attendance, self._log)
@@ -155,6 +192,7 @@ class JobRunner:
     def _advance(self, plan: Plan, answer: Any) -> Ask | Compute | str:
         """Run the plan, committing what it says to, until it needs agents or a worker, or says why it is complete."""
         with self._phase("reduce", "combining the replies"):
+            self._check_stored()
             step = _next_step(plan, answer)
         while isinstance(step, Commit):
             with self._phase("commit", "saving it"):
@@ -180,6 +218,7 @@ class JobRunner:
             # With what a warm start brought at submit.
             stored = self._with.store.blobs(self.stored.id, 0)
         self._spool.turn_over()
+        self._go_on_from(number, stored)
         return stored
 
     async def _ask(self, ask: Ask, context: JobContext) -> Replies:
@@ -208,12 +247,15 @@ class JobRunner:
             return await in_thread(step.collect, report.metrics)
 
     def _check_room(self, exchange: Exchange) -> None:
-        each = exchange.ask.want.most_bytes if exchange.ask.want.is_bulky else 0
+        want, job = exchange.ask.want, self.job
+        is_training = exchange.ask.work.kind == TRAIN and job.method.trains_a_network
+        each = self._layout.size if is_training else want.most_bytes if want.is_bulky else 0
         if each <= INLINE_BYTES and not self._trouble:
             return
-        able = max(len(exchange.candidates()), self.job.quorum())
-        cohort = min(able, self.job.agents.per_round or able)
-        needed = (cohort + self.job.method.models_written(cohort)) * each + _RESERVE_BYTES
+        able = max(len(exchange.candidates()), job.quorum())
+        cohort = min(able, job.agents.per_round or able)
+        written = round_bytes(job, self._layout, cohort) if is_training else (cohort + 1) * each
+        needed = written + _RESERVE_BYTES
         if (free := shutil.disk_usage(self._with.spool).free + self._spool.used_bytes()) < needed:
             raise NoRoom(
                 f"the coordinator's disk is too full: a round of {cohort} updates needs {text.size(needed)}, and "

@@ -2,7 +2,10 @@
 
 import asyncio
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from sqlalchemy.exc import DBAPIError
 
 from fedge.blob import Blob
 from fedge.daemon.service import release_memory
@@ -45,23 +48,26 @@ class Scheduler:
         self._follow(stored)
         return stored
 
-    async def order(self, verb: str, id_or_name: str, who: str, rounds: int = 0) -> StoredJob:
-        """Pause, resume or abort; `rounds` resumes with a new total. An order already carried out is no error."""
+    async def order(
+        self, verb: str, id_or_name: str, who: str, rounds: int = 0, from_round: int | None = None
+    ) -> StoredJob:
+        """Pause, resume or abort. A resume may have a new total, or an earlier round. A repeat is no error."""
+        is_amended = bool(rounds) or from_round is not None
         store, (applies_to, state) = self._with.store, _ORDERS[verb]
         async with self._one_order:
             stored = await in_thread(store.find, id_or_name)
-            if stored.state == state and not rounds:
+            if stored.state == state and not is_amended:
                 return stored
             await self._halt(stored.id)
             try:
                 # Read again: the job may have ended while it was being halted.
                 stored = await in_thread(store.find, stored.id)
-                if stored.state == "aborted" if rounds else stored.state not in applies_to:
+                if stored.state == "aborted" if is_amended else stored.state not in applies_to:
                     hint = "; give it more with --rounds" if (verb, stored.state) == ("resume", "completed") else ""
                     raise FedgeError(f"cannot {verb} job {stored.id}: it is {stored.state}{hint}")
                 reason = "" if state == "running" else f"{state} by {who}"
-                if rounds:
-                    await in_thread(store.resume_until, stored, rounds, who)
+                if is_amended:
+                    await in_thread(store.resume_anew, stored, rounds, from_round, who)
                 else:
                     await in_thread(store.set_state, stored.id, state, reason, who, f"job {verb}")
                 self._with.job_log.add(stored.id, "coordinator", reason or f"resumed by {who}")
@@ -69,6 +75,15 @@ class Scheduler:
             finally:
                 self._follow(stored)
             return stored
+
+    async def delete(self, job_ids: Sequence[str], who: str) -> None:
+        # Or a line that is still on its way would outlast its job.
+        with suppress(OSError, DBAPIError):
+            await self._with.job_log.save()
+        async with self._one_order:
+            chosen = [await in_thread(self._with.store.find, job_id) for job_id in job_ids]
+            check_have_ended(chosen)
+            await in_thread(self._with.store.delete, chosen, who)
 
     async def drop_updates_of(self, agent: str) -> None:
         """Redo any uncommitted round that already holds this agent's update. The others deliver theirs again."""
@@ -126,3 +141,9 @@ class Scheduler:
     def _tell_all(self, message: CoordinatorMessage) -> None:
         for agent in list(self._with.fleet.sessions):
             self._with.fleet.send(agent, message)
+
+
+def check_have_ended(jobs: Sequence[StoredJob]) -> None:
+    for stored in (stored for stored in jobs if stored.state in ("running", "paused")):
+        advice = f"end it first with `fedge job abort {stored.id}`"
+        raise FedgeError(f"job {stored.id} is {stored.state}, so nothing was deleted; {advice}")

@@ -22,11 +22,13 @@ from fedge_coordinator.model_versions import (
     RolloutPolicy,
     Version,
     on_trial,
+    successors,
     to_retire,
     to_roll_back,
 )
 from fedge_coordinator.rollout import canary, messages, views
 from fedge_coordinator.rollout.roster import Census, Roster
+from fedge_coordinator.store.blobs import Damaged
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.store.registry import Entry, RegistryStore
 
@@ -44,6 +46,7 @@ class Rollouts:
         self.roster = Roster(store, members, fleet)
         self._store, self._fleet, self._one_change = store, fleet, asyncio.Lock()
         self._census_due, self._may_be_stale = 0.0, False
+        self._deleted = store.deleted_ids()
         self._load(store.versions())
 
     def versions_of(self, name: str) -> list[Version]:
@@ -52,12 +55,14 @@ class Rollouts:
             raise BadInput(f"no model {name!r} has been promoted; {advice}")
         return self.models[name]
 
-    def check_promotion(self, name: str, job: str, round_number: int, policy: RolloutPolicy) -> Version | None:
-        """The version that this very promotion has already made, if nothing has replaced it."""
+    async def check_promotion(self, name: str, job: str, round_number: int, policy: RolloutPolicy) -> Version | None:
+        """The version that this very promotion has already made, if nothing has replaced or damaged it."""
         versions = self.models.get(name, [])
         newest = next((version for version in reversed(versions) if version.has_files), None)
         if newest and (newest.contents.job, newest.contents.round, newest.policy) == (job, round_number, policy):
-            return newest
+            is_sound = await in_thread(self._store.is_sound, newest)
+            if is_sound:
+                return newest
         if trying := on_trial(versions):
             raise FedgeError(
                 f"canaries are still trying version {trying.number} of {name}; "
@@ -72,13 +77,13 @@ class Rollouts:
     ) -> Version:
         async with self._one_change:
             await self._refresh()
-            if same := self.check_promotion(name, contents.job, contents.round, policy):
+            if same := await self.check_promotion(name, contents.job, contents.round, policy):
                 return same
             earlier = self.models.get(name, [])
             state, number = "canary" if policy.canary else "live", len(earlier) + 1
             reason = "choosing canaries" if policy.canary else f"promoted by {who}"
             version = Version(secrets.token_hex(8), name, number, state, reason, time.time(), who, policy, contents)
-            retired = _retired([*earlier, version])
+            retired = self._superseded([*earlier, version])
             detail = f"version {number}: job {contents.job}, round {contents.round}, hash {contents.main_file[0]}"
             detail += f", canary {policy.canary * 100:g}%" * bool(policy.canary) + ", int8" * policy.int8
             self._may_be_stale = True
@@ -102,8 +107,26 @@ class Rollouts:
                 self._announce(self._fleet.sessions)
             return withdrawn
 
+    async def delete(self, name: str, who: str) -> list[Version]:
+        async with self._one_change:
+            await self._refresh()
+            versions, self._may_be_stale = self.versions_of(name), True
+            await in_thread(self._store.delete, versions, who)
+            await self._refresh()
+            views.forget_gauges(name)
+            return versions
+
+    async def hear_of_deletion(self) -> None:
+        """Of a job. The devices then ask what they may free."""
+        async with self._one_change:
+            self._may_be_stale = True
+            await self._refresh()
+
+    def is_known_damaged(self, version: Version) -> bool:
+        return self._store.is_known_damaged(version)
+
     def greet(self, agent: str) -> None:
-        if self.models:
+        if self.models or self._deleted:
             self._announce([agent])
 
     def sync(self, caller: Subject, holdings: pb.Holdings) -> pb.Lineup:
@@ -112,7 +135,10 @@ class Rollouts:
             messages.order_for(versions, self.roster.device(caller.id, caller.name, name))
             for name, versions in self.models.items()
         )
-        return pb.Lineup(orders=filter(None, orders))
+        held = {*holdings.jobs, *(key for model in holdings.models for key in model.trials)}
+        if deleted := held & self._deleted:
+            deleted -= self._personal_jobs()
+        return pb.Lineup(orders=filter(None, orders), deleted=sorted(deleted))
 
     def ordered_version(self, caller: Subject, version_id: str) -> Version | None:
         """None unless it is in this agent's lineup."""
@@ -124,7 +150,11 @@ class Rollouts:
 
     async def file(self, version: Version, digest: str) -> Blob | None:
         name = next((name for name, (own, _) in version.contents.files.items() if own == digest), None)
-        return await in_thread(self._store.file, version, name) if name else None
+        try:
+            return await in_thread(self._store.file, version, name) if name else None
+        except Damaged as damage:
+            log.error("%s", damage)
+            return None
 
     async def tend(self) -> None:
         """A chore. While a promotion saves its files, the others must not wait behind it."""
@@ -149,7 +179,7 @@ class Rollouts:
         if after.state != "canary":
             outcome = "canary_passed" if after.state == "live" else "canary_failed"
             entry = ("coordinator", f"model {outcome.replace('_', ' ')}", f"version {after.number}: {after.reason}")
-            await self._change([after, *_retired([*self.models[after.name][:-1], after])], entry)
+            await self._change([after, *self._superseded([*self.models[after.name][:-1], after])], entry)
             metrics.ROLLOUTS.labels(outcome).inc()
             log.info("model %s: version %d is %s: %s", after.name, after.number, after.state, after.reason)
             self._announce(self._fleet.sessions)
@@ -164,6 +194,19 @@ class Rollouts:
         await in_thread(self._store.change, changed, entry)
         self._adopt(changed)
 
+    def _superseded(self, versions: Sequence[Version]) -> list[Version]:
+        """Those that lose their files: the oldest, and any that nobody could return to."""
+        is_old = f"its files were removed, as {KEPT_VERSIONS} newer versions are kept"
+        reasons = [(version, is_old) for version in to_retire(versions)]
+        damaged = [v for v in versions if v.has_files and self.is_known_damaged(v) and successors(versions, v)]
+        reasons += [(version, "its files were damaged") for version in damaged]
+        return [replace(version, state="retired", reason=reason) for version, reason in reasons]
+
+    def _personal_jobs(self) -> set[str]:
+        """A device makes a personal model from what it kept of the job, so that outlives the job."""
+        versions = (version for versions in self.models.values() for version in versions)
+        return {version.contents.job for version in versions if version.has_files and version.contents.is_personal}
+
     def _adopt(self, changed: Sequence[Version]) -> None:
         for version in changed:
             self.models[version.name] = [version if v.id == version.id else v for v in self.models[version.name]]
@@ -172,6 +215,7 @@ class Rollouts:
     async def _refresh(self) -> None:
         """A write may have committed although its caller hung up, or the database's answer was lost."""
         if self._may_be_stale:
+            self._deleted = await in_thread(self._store.deleted_ids)
             self._load(await in_thread(self._store.versions))
             self._may_be_stale = False
             self._announce(self._fleet.sessions)
@@ -186,8 +230,3 @@ class Rollouts:
         for session in filter(None, map(self._fleet.sessions.get, list(agents))):
             self.roster.note_asked(session.subject.id)
             self._fleet.send(session.name, fleet_pb2.CoordinatorMessage(models_changed=fleet_pb2.ModelsChanged()))
-
-
-def _retired(versions: Sequence[Version]) -> list[Version]:
-    reason = f"its files were removed, as {KEPT_VERSIONS} newer versions are kept"
-    return [replace(version, state="retired", reason=reason) for version in to_retire(versions)]

@@ -42,6 +42,13 @@ def set_gauges(models: Mapping[str, Sequence[Version]], census: Census) -> None:
             metrics.MODEL_DEVICES.labels(name, state).set(number)
 
 
+def forget_gauges(name: str) -> None:
+    for gauge in (metrics.MODEL_VERSION, metrics.MODEL_CANARY):
+        gauge.remove(name)
+    for state in metrics.DEVICE_STATES:
+        metrics.MODEL_DEVICES.remove(name, state)
+
+
 def _progress(rows: Sequence[View]) -> View:
     counts = Counter(row["state"] for row in rows)
     troubled = [row for state in ("failed", "waiting", "skipped") for row in rows if row["state"] == state]

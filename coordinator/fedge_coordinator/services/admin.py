@@ -12,10 +12,12 @@ from fedge.errors import BadInput
 from fedge.job import parse_job
 from fedge.link.identity import Subject
 from fedge.v1 import admin_pb2 as pb
+from fedge.v1.admin_pb2_grpc import AdminServiceServicer
 from fedge.v1.fleet_pb2 import Chunk
 from fedge_coordinator.live.export import export_model, warm_start
 from fedge_coordinator.services import views
 from fedge_coordinator.services.access import Context, allow, document, read
+from fedge_coordinator.services.deleting import DeletingCalls
 from fedge_coordinator.services.members import MemberCalls
 from fedge_coordinator.services.registry import RegistryCalls
 from fedge_coordinator.store.jobs import StoredJob
@@ -26,7 +28,7 @@ _MAX_SUBMITTED_BYTES = {"bundle": bundle.MAX_ARCHIVE_BYTES, "weights": 64 * 2**3
 _AboutJob = pb.JobRequest | pb.ResumeRequest
 
 
-class AdminService(MemberCalls, RegistryCalls):
+class AdminService(DeletingCalls, MemberCalls, RegistryCalls, AdminServiceServicer):
     @allow("operator")
     async def SubmitJob(self, _: object, context: Context, caller: Subject) -> pb.Document:
         with tempfile.TemporaryDirectory(dir=self._coordinator.local_worker.scratch) as folder:
@@ -75,7 +77,8 @@ class AdminService(MemberCalls, RegistryCalls):
 
     @allow("operator")
     async def ResumeJob(self, request: pb.ResumeRequest, context: Context, caller: Subject) -> pb.Document:
-        return await self._order("resume", request, caller, request.rounds)
+        from_round = min(request.from_round, 2**31 - 1) if request.HasField("from_round") else None
+        return await self._order("resume", request, caller, request.rounds, from_round)
 
     @allow("operator")
     async def AbortJob(self, request: pb.JobRequest, context: Context, caller: Subject) -> pb.Document:
@@ -96,8 +99,11 @@ class AdminService(MemberCalls, RegistryCalls):
                 for start in range(0, len(piece), CHUNK_BYTES):
                     await context.write(pb.ExportPiece(chunk=Chunk(data=piece[start : start + CHUNK_BYTES])))
 
-    async def _order(self, verb: str, request: _AboutJob, caller: Subject, rounds: int = 0) -> pb.Document:
-        stored = await asyncio.shield(self._coordinator.scheduler.order(verb, request.job, caller.name, rounds))
+    async def _order(
+        self, verb: str, request: _AboutJob, caller: Subject, rounds: int = 0, from_round: int | None = None
+    ) -> pb.Document:
+        scheduler = self._coordinator.scheduler
+        stored = await asyncio.shield(scheduler.order(verb, request.job, caller.name, rounds, from_round))
         return _job_document(await self._view(stored, latest=_latest(request)))
 
     def _live(self, stored: StoredJob) -> views.Live | None:

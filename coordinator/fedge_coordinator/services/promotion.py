@@ -34,11 +34,13 @@ async def promote(
     reported = (metric for each in coordinator.jobs.each_record(stored.id) for metric in each["metrics"])
     policy = _policy(job, asked, await in_thread(set, reported))
     # Asked before the export too, which may take minutes.
-    if same := coordinator.rollouts.check_promotion(name, stored.id, record["round"], policy):
+    if same := await coordinator.rollouts.check_promotion(name, stored.id, record["round"], policy):
         return same
     metadata = metadata_of(stored, record)
     files = await _files(coordinator, stored, Request("export", record["round"], {"metadata": metadata}), blobs, folder)
     trained = await in_thread(coordinator.jobs.last_counted, stored.id, record["round"]) if "weights" in files else {}
+    # Had it been deleted meanwhile, the devices would have dropped their part of a personal model.
+    await in_thread(coordinator.jobs.find, stored.id)
     contents = Contents(
         job=stored.id,
         round=record["round"],

@@ -21,9 +21,10 @@ class RegistryCalls(Service):
         rollouts, jobs = self._coordinator.rollouts, await in_thread(job_views.models, self._coordinator)
         census = await rollouts.roster.census()
         models = [await in_thread(views.model, versions, census, False) for versions in list(rollouts.models.values())]
-        for job in jobs:
-            job["versions"] = [v for model in models for v in model["versions"] if v["job"] == job["job"]]
-        return document(jobs)
+        by_job: dict[str, views.View] = {job["job"]: job | {"versions": []} for job in jobs}
+        for version in (version for model in models for version in model["versions"]):
+            by_job.setdefault(version["job"], _deleted_job(version))["versions"].append(version)
+        return document(list(by_job.values()))
 
     @allow("viewer")
     async def ShowModel(self, request: pb.ModelRequest, context: Context, caller: Subject) -> pb.Document:
@@ -47,5 +48,15 @@ class RegistryCalls(Service):
 
     async def _model(self, name: str, with_devices: bool = False, **more: Any) -> pb.Document:
         rollouts = self._coordinator.rollouts
-        view = await in_thread(views.model, rollouts.versions_of(name), await rollouts.roster.census(), with_devices)
+        versions = rollouts.versions_of(name)
+        view = await in_thread(views.model, versions, await rollouts.roster.census(), with_devices)
+        for version, shown in zip(versions, view["versions"], strict=True):
+            if rollouts.is_known_damaged(version):
+                shown["reason"] = "its files are damaged on the coordinator; see `fedge-coordinator verify`"
         return document(view | more)
+
+
+def _deleted_job(version: views.View) -> views.View:
+    """A version outlives its job, and is still listed under it."""
+    known = {key: version[key] for key in ("name", "job", "round", "metrics")}
+    return known | {"best": None, "kept_rounds": [], "versions": []}

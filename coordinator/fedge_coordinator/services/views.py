@@ -72,8 +72,9 @@ def job_json(view: View) -> str:
 def models(coordinator: Coordinator) -> list[View]:
     views = []
     for stored in coordinator.jobs.all():
-        if kept := coordinator.jobs.kept_rounds(stored.id):
-            latest = coordinator.jobs.records(stored.id, kept[-1] - 1, kept[-1])[0]
+        kept = coordinator.jobs.kept_rounds(stored.id)
+        # It may be deleted meanwhile.
+        for latest in coordinator.jobs.records(stored.id, kept[-1] - 1, kept[-1]) if kept else ():
             _, memo = coordinator.jobs.progress(stored.id) or (0, {})
             details = {"best": memo.get("best"), "kept_rounds": kept, "metrics": latest["metrics"]}
             views.append({"name": stored.name, "job": stored.id, "round": kept[-1], **details})

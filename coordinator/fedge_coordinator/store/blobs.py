@@ -3,28 +3,59 @@
     saved = store.save(owner, version, {"model": blob})     # first the files are made durable
     with database.transaction() as connection:
         saved.add_to(connection)                            # then they commit, with the owner's own rows
-        dropped = store.remove(connection, owner, old_version)
+        dropped = store.remove(connection, owner, blobs.c.version == old)
     store.discard(dropped)                                  # and only then do files go
 
-Backups, restores and the clearing of orphans cover whatever is stored this way. All calls block.
+Nothing is handed out unless it matches its hash. Backups, restores and the clearing of orphans cover whatever is stored
+this way. All calls block.
 """
 
+import errno
+import logging
 import os
+import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
 
 from fedge.blob import INLINE_BYTES, Blob
+from fedge.errors import FedgeError
 from fedge.files import make_folder, sync, write_durably
+from fedge_coordinator.store import deletions
 from fedge_coordinator.store.database import Database, Missing
+from fedge_coordinator.store.holding import Holds
 from fedge_coordinator.store.tables import blobs
+
+log = logging.getLogger(__name__)
 
 FOLDER_NAME = "blobs"
 
 _ADD = insert(blobs)
+
+
+class Key(NamedTuple):
+    owner: str
+    version: int
+    name: str
+
+    @classmethod
+    def of(cls, row: Any) -> "Key":
+        return cls(row.owner, row.version, row.name)
+
+    def matches(self) -> ColumnElement[bool]:
+        return (blobs.c.owner == self.owner) & (blobs.c.version == self.version) & (blobs.c.name == self.name)
+
+
+class Damaged(FedgeError):
+    """A blob is missing, or does not match its hash."""
+
+    def __init__(self, key: Key, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
 
 
 @dataclass(frozen=True)
@@ -42,6 +73,9 @@ class BlobStore:
 
     def __init__(self, database: Database, state_dir: Path) -> None:
         self.database, self.folder = database, state_dir / FOLDER_NAME
+        self.holds = Holds(self.folder)
+        # Those that this process has found so.
+        self.damaged: set[Key] = set()
 
     def save(self, owner: str, version: int, named: Mapping[str, Blob]) -> Saved:
         """A blob's file must be in the state folder, since it is linked and not copied."""
@@ -59,21 +93,43 @@ class BlobStore:
         return saved
 
     def get(self, owner: str, version: int, only: Collection[str] | None = None) -> dict[str, Blob]:
-        """Each is in memory or in a file on this machine. That may take a download, so name those that are needed."""
+        """Each is in memory or in a file on this machine. It is hashed, or even downloaded, so name those needed."""
         chosen = select(blobs).where(blobs.c.owner == owner, blobs.c.version == version)
-        return {
-            row.name: Blob(row.digest, row.size, self.fetch(row) if row.file else row.data)
-            for row in self.database.rows(chosen if only is None else chosen.where(blobs.c.name.in_(only)))
-        }
+        with self.holds.hold():
+            rows = self.database.rows(chosen if only is None else chosen.where(blobs.c.name.in_(only)))
+            return {row.name: self._sound(row) for row in rows}
 
-    def remove(self, connection: Connection, owner: str, version: int) -> Sequence[str | None]:
+    def damage_of(self, key: Key) -> Damaged | None:
+        """Of the copy that is durable. One that has been collected meanwhile has none."""
+        with self.holds.hold():
+            for row in self.database.rows(select(blobs).where(key.matches())):
+                try:
+                    self.check_durable(row) if row.file else _inline(row)
+                except Missing as error:
+                    return Damaged(key, str(error)) if self._exists(key) else None
+        return None
+
+    def remove(self, connection: Connection, owner: str, *conditions: ColumnElement[bool]) -> Sequence[str | None]:
         """What to `discard` once this transaction has committed."""
-        chosen = delete(blobs).where(blobs.c.owner == owner, blobs.c.version == version)
-        return connection.scalars(chosen.returning(blobs.c.file)).all()
+        files = connection.scalars(select(blobs.c.file).where(blobs.c.owner == owner, *conditions)).all()
+        connection.execute(delete(blobs).where(blobs.c.owner == owner, *conditions))
+        return files
 
     def discard(self, files: Iterable[str | None]) -> None:
-        for file in filter(None, files):
-            self.path(file).unlink(missing_ok=True)
+        self.holds.remove(map(self.path, filter(None, files)))
+        self.damaged -= {key for key in list(self.damaged) if not self._exists(key)}
+
+    def free(self, owners: Iterable[str]) -> None:
+        """Once they have been deleted: what they left that no row named, their folders, and the database's room."""
+        for folder in map(self.path, owners):
+            self.discard(f"{folder.name}/{path.name}" for path in folder.glob("*"))
+            with suppress(OSError):
+                folder.rmdir()
+        self.database.reclaim()
+
+    def keys(self) -> list[Key]:
+        columns = blobs.c.owner, blobs.c.version, blobs.c.name
+        return list(map(Key.of, self.database.rows(select(*columns).order_by(*columns))))
 
     def files(self) -> list[Any]:
         """The owner, version, name, digest, size and file of every blob that has a file."""
@@ -81,12 +137,28 @@ class BlobStore:
         return self.database.rows(select(*columns).where(blobs.c.file.is_not(None)))
 
     def remove_orphans(self) -> None:
-        """A kill between saving a file and its transaction leaves one behind."""
-        for path in set(self.folder.glob("*/*")) - {self.folder / row.file for row in self.files()}:
-            path.unlink()
+        """A kill between saving a file and its transaction leaves one behind, as does one just after a transaction."""
+        make_folder(self.folder)
+        files = (str(path.relative_to(self.folder)) for path in self.folder.glob("*/*"))
+        self.holds.remove(map(self.path, self.orphans_among(files)))
+        for folder in self.folder.glob("*"):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def orphans_among(self, files: Iterable[str]) -> set[str]:
+        """Files that are further on than a kill could leave them show a database that has lost commits. They stay."""
+        unknown = set(files) - {row.file for row in self.files()}
+        newest = dict(self.database.rows(select(blobs.c.owner, func.max(blobs.c.version)).group_by(blobs.c.owner)))
+        ahead = {_owner(file) for file in unknown if _version(file) > newest.get(_owner(file), 0) + 1}
+        ahead -= deletions.all_ids(self.database)
+        for owner in sorted(ahead):
+            log.warning("keeping the files of %s, which are newer than the database", owner)
+        return {file for file in unknown if _owner(file) not in ahead}
 
     def keep(self, blob: Blob, file: str) -> str:
         """Make a blob durable, and return the name under which that was done."""
+        if self.holds.is_doomed(self.path(file)):
+            file += f".{secrets.token_hex(4)}"
         path = self.path(file)
         make_folder(path.parent)
         if isinstance(blob.source, bytes):
@@ -100,7 +172,22 @@ class BlobStore:
         return file
 
     def fetch(self, row: Any) -> Path:
-        return self.path(row.file)
+        """Its file on this machine. Raises Missing unless that is sound."""
+        path = self.path(row.file)
+        try:
+            found = Blob.from_file(path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Missing(f"{path} is missing") from None
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EBADMSG, errno.EUCLEAN):
+                raise
+            raise Missing(f"{path} cannot be read ({error.strerror})") from None
+        if (found.digest, found.size) != (row.digest, row.size):
+            raise Missing(f"{path} does not match its hash")
+        return path
+
+    def check_durable(self, row: Any) -> None:
+        self.fetch(row)
 
     def copy_out(self, row: Any, target: Path) -> None:
         """Give one of `files` another name in the state folder, which nothing collects."""
@@ -116,9 +203,36 @@ class BlobStore:
     def path(self, file: str) -> Path:
         # Whoever can write to the database must not reach the keys that lie beside this folder.
         if file.startswith("/") or ".." in file.split("/"):
-            raise Missing(f"the database names a file outside {self.folder}; restore a backup")
+            raise Missing(f"the database names a file outside {self.folder}")
         return self.folder / file
+
+    def _sound(self, row: Any) -> Blob:
+        try:
+            source = self.fetch(row) if row.file else _inline(row)
+        except Missing as error:
+            self.damaged.add(Key.of(row))
+            raise Damaged(Key.of(row), str(error)) from None
+        self.damaged.discard(Key.of(row))
+        return Blob(row.digest, row.size, source)
+
+    def _exists(self, key: Key) -> bool:
+        return bool(self.database.rows(select(blobs.c.size).where(key.matches())))
 
 
 def plain_name(owner: str, version: int, name: str) -> str:
     return f"{owner}/{version}-{name}"
+
+
+def _owner(file: str) -> str:
+    return file.partition("/")[0]
+
+
+def _version(file: str) -> int:
+    number = file.partition("/")[2].partition("-")[0]
+    return int(number) if number.isdecimal() else 0
+
+
+def _inline(row: Any) -> bytes:
+    if not isinstance(row.data, bytes) or (len(row.data), Blob.of(row.data).digest) != (row.size, row.digest):
+        raise Missing(f"its {row.name} in the database does not match its hash")
+    return row.data

@@ -15,6 +15,7 @@ from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.bucket import Bucket
 from fedge_coordinator.store.database import Missing
 from fedge_coordinator.store.postgres import Postgres
+from fedge_coordinator.store.working_folder import working_folder
 
 
 class BucketBlobs(BlobStore):
@@ -35,12 +36,19 @@ class BucketBlobs(BlobStore):
         return super().keep(blob, file)
 
     def fetch(self, row: Any) -> Path:
-        if not (path := self.path(row.file)).exists():
-            self.bucket.get(row.file, row.size, row.digest, path)
-        return path
+        try:
+            return super().fetch(row)
+        except Missing:
+            self.bucket.get(row.file, row.size, row.digest, path := self.path(row.file))
+            return path
+
+    def check_durable(self, row: Any) -> None:
+        with working_folder(self.folder.parent) as folder:
+            self.bucket.get(row.file, row.size, row.digest, folder / "copy")
 
     def copy_out(self, row: Any, target: Path) -> None:
         try:
+            super().fetch(row)
             super().copy_out(row, target)
         except Missing:
             self.bucket.get(row.file, row.size, row.digest, target)
@@ -59,10 +67,10 @@ class BucketBlobs(BlobStore):
         if not self._is_swept:
             # Listed first: the query then proves that no later leader has put any of these there.
             listed = {file for file in self.bucket.files() if self._mark not in file}
-            self._doomed.extend(listed - {row.file for row in self.files()})
+            self._doomed.extend(self.orphans_among(listed))
             self._is_swept = True
         # Counted first: a backup that starts after the question cannot see the rows of these.
-        if (number := len(self._doomed)) and self.database.may_delete_files():
+        if (number := len(self._doomed)) and not self.holds.is_held() and self.database.may_delete_files():
             self.bucket.delete(list(self._doomed.copy())[:number])
             for _ in range(number):
                 self._doomed.popleft()

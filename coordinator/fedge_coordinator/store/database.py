@@ -1,7 +1,9 @@
 """What every kind of database offers. Tables are plain SQLAlchemy Core, and must suit SQLite and PostgreSQL alike."""
 
 import sqlite3
+import sys
 import time
+import traceback
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -17,6 +19,8 @@ from sqlalchemy.exc import DBAPIError
 
 from fedge.errors import FedgeError, is_disk_full
 from fedge_coordinator.store import tables
+
+_OWN_PACKAGES = ("fedge", "fedge_coordinator", "uvloop")
 
 
 class Outage(OSError):
@@ -52,6 +56,13 @@ class Database(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def flaws(self) -> list[str]:
+        """What is wrong with its own files, where it is fedge's to look."""
+        return []
+
+    def reclaim(self) -> None:  # noqa: B027 - a server does that by itself.
+        """Give the room of deleted rows back to the disk."""
+
     def _is_current(self) -> bool:
         with self.transaction() as connection:
             version = MigrationContext.configure(connection).get_current_revision()
@@ -82,12 +93,21 @@ def storage_trouble(error: BaseException) -> str | None:
     if isinstance(error, DBAPIError):
         cause = str(error.orig)
         is_full = getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-    elif isinstance(error, OSError):
+    elif isinstance(error, OSError) and not is_from_a_plug_in(error):
         cause = error.strerror or str(error)
         is_full = is_disk_full(error)
     else:
         return None
     return "the coordinator's disk is full" if is_full else f"the coordinator's storage is failing ({cause})"
+
+
+def is_from_a_plug_in(error: OSError) -> bool:
+    """Whether another package raised it, or asked for the file that it is about. A full disk is everyone's."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = [module.partition(".")[0] for module in modules]
+    callers = [package for package in packages if package not in sys.stdlib_module_names]
+    suspects = callers if error.filename else callers[-1:]
+    return not is_disk_full(error) and any(package not in _OWN_PACKAGES for package in suspects)
 
 
 def _migrations() -> Config:

@@ -4,6 +4,7 @@ import json
 import secrets
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +14,13 @@ from fedge.blob import Blob
 from fedge.errors import BadInput
 from fedge.job import Job
 from fedge.settings.schema import validate
-from fedge.text import suggest
+from fedge.text import listing, suggest, timestamp
 from fedge_coordinator.rounds.plan import HISTORY, Checkpoint
 from fedge_coordinator.rounds.privacy.budget import Spend
 from fedge_coordinator.rounds.stopping import with_fresh_patience
-from fedge_coordinator.store import ledger
-from fedge_coordinator.store.blobs import BlobStore
+from fedge_coordinator.store import deletions, ledger
+from fedge_coordinator.store.blobs import BlobStore, Damaged
+from fedge_coordinator.store.damage import explain_job
 from fedge_coordinator.store.database import write_audit
 from fedge_coordinator.store.tables import blobs, jobs, logs, rounds
 
@@ -32,12 +34,14 @@ _RECORDS_AT_ONCE = 100
 _LAST_ROUND = 2**31 - 1
 
 _ADD_ROUND = insert(rounds)
-_COLLECT = (
-    delete(blobs)
-    .where(blobs.c.owner == bindparam("id"), blobs.c.version.between(1, bindparam("newest")))
-    .where(blobs.c.version != bindparam("best"), blobs.c.version % bindparam("checkpoint") != 0)
-    .returning(blobs.c.file)
+_IS_COLLECTED = (
+    (blobs.c.owner == bindparam("id"))
+    & blobs.c.version.between(1, bindparam("newest"))
+    & (blobs.c.version != bindparam("best"))
+    & (blobs.c.version % bindparam("checkpoint") != 0)
 )
+# Two statements, since SQLite has RETURNING only from 3.35.
+_FIND_COLLECTED, _COLLECT = select(blobs.c.file).where(_IS_COLLECTED), delete(blobs).where(_IS_COLLECTED)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,8 @@ class JobStore:
         matching = select(jobs).where((jobs.c.id == id_or_name) | (jobs.c.name == id_or_name))
         for row in self._database.rows(matching.order_by(jobs.c.id != id_or_name, jobs.c.number.desc()).limit(1)):
             return StoredJob(*row)
+        if when := deletions.time_of(self._database, id_or_name):
+            raise BadInput(f"job {id_or_name} was deleted at {timestamp(when)}")
         raise BadInput(f"there is no job {id_or_name!r}; {suggest(id_or_name, {job.name for job in self.all()})}")
 
     def set_state(self, job_id: str, state: str, reason: str, who: str = "", action: str = "") -> None:
@@ -93,19 +99,68 @@ class JobStore:
             if action:
                 write_audit(connection, who, action, job_id)
 
-    def resume_until(self, stored: StoredJob, total: int, who: str) -> None:
-        """Set a job that is not running to go on until round `total`, even if it stopped early."""
-        done, memo = self.progress(stored.id) or (0, {})
-        if total <= done:
+    def resume_anew(self, stored: StoredJob, total: int, from_round: int | None, who: str) -> None:
+        """Set a job that is not running to go on, even if it stopped early: until a new `total`, or `from_round`."""
+        if from_round is not None:
+            self.check_kept(stored.id, from_round)
+            self.blobs(stored.id, from_round)
+        start = self._newest(stored.id, through=_LAST_ROUND if from_round is None else from_round)
+        done, memo = (start.round, json.loads(start.memo)) if start else (0, {})
+        values = json.loads(stored.settings)
+        if (total := total or values["rounds"]) <= done:
             raise BadInput(f"--rounds is the new total, and job {stored.id} has done {done} already")
-        settings = json.dumps(json.loads(stored.settings) | {"rounds": total})
+        settings = json.dumps(values | {"rounds": total})
         replace(stored, settings=settings).job()
-        newest = update(rounds).where(rounds.c.job == stored.id, rounds.c.round == done)
+        # The round that was the best at an earlier one may have been collected since.
+        if memo.get("best") and memo["best"]["round"] not in self.kept_rounds(stored.id):
+            del memo["best"]
+        of_the_job = rounds.c.job == stored.id
         with self._database.transaction() as connection:
-            connection.execute(newest.values(memo=json.dumps(with_fresh_patience(memo))))
+            connection.execute(delete(rounds).where(of_the_job, rounds.c.round > done))
+            dropped = self._blobs.remove(connection, stored.id, blobs.c.version > done)
+            ledger.rewind(connection, stored.id, done)
+            fresh = json.dumps(with_fresh_patience(memo))
+            connection.execute(update(rounds).where(of_the_job, rounds.c.round == done).values(memo=fresh))
             changes = {"settings": settings, "state": "running", "reason": ""}
             connection.execute(update(jobs).where(jobs.c.id == stored.id).values(changes))
-            write_audit(connection, who, "job resume", stored.id, f"until round {total}")
+            detail = f"until round {total}" + ("" if from_round is None else f", from round {done}")
+            write_audit(connection, who, "job resume", stored.id, detail)
+        self._blobs.discard(dropped)
+
+    def check_kept(self, job_id: str, number: int) -> None:
+        if number not in (kept := self.kept_rounds(job_id)):
+            others = listing(map(str, reversed(kept)), 25)
+            raise BadInput(f"the model of round {number} is not kept; these rounds are: {others or 'none'}")
+
+    def delete(self, chosen: Sequence[StoredJob], who: str) -> None:
+        """None may be running. Their privacy accounts stay."""
+        dropped: list[str | None] = []
+        with self._database.transaction() as connection:
+            for stored in chosen:
+                dropped += self._blobs.remove(connection, stored.id)
+                for column in (rounds.c.job, logs.c.job, jobs.c.id):
+                    connection.execute(delete(column.table).where(column == stored.id))
+                write_audit(connection, who, "job delete", stored.id, stored.name)
+            deletions.record(connection, [stored.id for stored in chosen])
+        self._blobs.discard(dropped)
+        self._blobs.free(stored.id for stored in chosen)
+
+    def was_deleted(self, job_id: str) -> bool:
+        return deletions.time_of(self._database, job_id) is not None
+
+    def last_active(self) -> dict[str, float]:
+        """When each job was last submitted, committed to or spoken of in its log."""
+        times = dict(self._database.rows(select(jobs.c.id, jobs.c.submitted)))
+        for job, time_of in ((rounds.c.job, rounds.c.committed), (logs.c.job, logs.c.time)):
+            latest = dict(self._database.rows(select(job, func.max(time_of)).group_by(job)))
+            times = {key: max(when, latest.get(key, when)) for key, when in times.items()}
+        return times
+
+    def stored_bytes(self) -> dict[str, int]:
+        """Of each job's blobs. One that several rounds share counts once."""
+        distinct = select(blobs.c.owner, blobs.c.digest, blobs.c.size).distinct().subquery()
+        sums = self._database.rows(select(distinct.c.owner, func.sum(distinct.c.size)).group_by(distinct.c.owner))
+        return {owner: int(size) for owner, size in sums}
 
     def commit(self, job_id: str, job: Job, checkpoint: Checkpoint, record: Mapping[str, Any]) -> dict[str, Blob]:
         """Also collects old rounds' blobs. The primary key refuses a second commit of one round."""
@@ -134,7 +189,14 @@ class JobStore:
         return newest and (newest.round, json.loads(newest.memo))
 
     def blobs(self, job_id: str, number: int, only: Collection[str] | None = None) -> dict[str, Blob]:
-        return self._blobs.get(job_id, number, only)
+        try:
+            return self._blobs.get(job_id, number, only)
+        except Damaged as damage:
+            raise Damaged(damage.key, ". ".join(explain_job(self._blobs, damage))) from None
+
+    def hold(self) -> AbstractContextManager[None]:
+        """No file goes meanwhile, even if its round is collected or its job deleted."""
+        return self._blobs.holds.hold()
 
     def kept_rounds(self, job_id: str) -> list[int]:
         kept = select(blobs.c.version).where(blobs.c.owner == job_id, blobs.c.name == "model")
@@ -179,8 +241,9 @@ class JobStore:
     def check(self) -> None:
         self._blobs.check()
 
-    def _newest(self, job_id: str) -> Any:
-        newest = select(rounds).where(rounds.c.job == job_id).order_by(rounds.c.round.desc()).limit(1)
+    def _newest(self, job_id: str, through: int = _LAST_ROUND) -> Any:
+        theirs = select(rounds).where(rounds.c.job == job_id, rounds.c.round <= through)
+        newest = theirs.order_by(rounds.c.round.desc()).limit(1)
         return next(iter(self._database.rows(newest)), None)
 
 
@@ -189,4 +252,7 @@ def _collect(connection: Connection, job_id: str, job: Job, checkpoint: Checkpoi
     keep = job.model.keep or min(20, max(2, KEPT_BYTES // round_bytes))
     best = (checkpoint.memo.get("best") or {}).get("round", 0)
     newest, every = max(0, checkpoint.round - keep), min(job.model.checkpoint or 2**30, 2**30)
-    return connection.scalars(_COLLECT, {"id": job_id, "newest": newest, "best": best, "checkpoint": every}).all()
+    rule = {"id": job_id, "newest": newest, "best": best, "checkpoint": every}
+    if files := connection.scalars(_FIND_COLLECTED, rule).all():
+        connection.execute(_COLLECT, rule)
+    return files

@@ -42,6 +42,13 @@ def carry_over(later: Database, restored: Database) -> None:
                 _add_lost(connection, entry, entry["rounds"] - known[entry["job"]])
 
 
+def rewind(connection: Connection, job_id: str, rounds: int) -> None:
+    """The job's own entry follows its rounds, so those that it gives up get one of their own."""
+    for entry in connection.execute(select(spending).where(spending.c.job == job_id, spending.c.rounds > rounds)).all():
+        _add_lost(connection, entry._asdict(), entry.rounds - rounds)
+        connection.execute(update(spending).where(spending.c.job == job_id).values(rounds=rounds))
+
+
 def assume_released(restored: Database, job_id: str, planned_rounds: int) -> bool:
     """For an unfinished job, where nothing is known of the time after the backup. False if it had no terms yet."""
     for entry in restored.rows(select(spending).where(spending.c.job == job_id)):

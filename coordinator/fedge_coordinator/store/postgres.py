@@ -91,7 +91,7 @@ class Postgres(Database):
         """Until this session ends, the leader deletes nothing from the bucket, so the copy's files can be fetched."""
         self._run(f"SELECT pg_advisory_lock_shared({_BACKUP})")
         with (
-            closing(Sqlite(path)) as copy,
+            closing(Sqlite(path, is_new=True)) as copy,
             copy.transaction() as target,
             self.in_bulk(),
             self._block("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY") as source,

@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from fedge.blob import Blob
+from fedge.text import count
 from fedge_coordinator.model_versions import Contents, Holding, RolloutPolicy, TrialReport, Version
-from fedge_coordinator.store.blobs import BlobStore
+from fedge_coordinator.store import deletions
+from fedge_coordinator.store.blobs import BlobStore, Damaged
 from fedge_coordinator.store.database import write_audit
-from fedge_coordinator.store.tables import holdings, versions
+from fedge_coordinator.store.tables import blobs, holdings, versions
 
 # Who did what, and the detail.
 Entry = tuple[str, str, str]
@@ -25,10 +28,34 @@ class RegistryStore:
         return list(map(_version, self._database.rows(select(versions).order_by(versions.c.number))))
 
     def file(self, version: Version, name: str) -> Blob | None:
-        return self._blobs.get(_owner(version), version.number, [name]).get(name)
+        try:
+            return self._blobs.get(owner_of(version.name), version.number, [name]).get(name)
+        except Damaged as damage:
+            raise Damaged(damage.key, ". ".join(explain_version(version, damage))) from None
+
+    def is_sound(self, version: Version) -> bool:
+        with suppress(Damaged):
+            return self._blobs.get(owner_of(version.name), version.number).keys() == version.contents.files.keys()
+        return False
+
+    def is_known_damaged(self, version: Version) -> bool:
+        return any(key[:2] == (owner_of(version.name), version.number) for key in list(self._blobs.damaged))
+
+    def deleted_ids(self) -> set[str]:
+        return deletions.all_ids(self._database)
+
+    def delete(self, of_one_model: Sequence[Version], who: str) -> None:
+        name = of_one_model[0].name
+        with self._database.transaction() as connection:
+            connection.execute(delete(versions).where(versions.c.name == name))
+            dropped = self._blobs.remove(connection, owner_of(name))
+            deletions.record(connection, [owner_of(name), *(version.id for version in of_one_model)])
+            write_audit(connection, who, "model delete", name, count(len(of_one_model), "version"))
+        self._blobs.discard(dropped)
+        self._blobs.free([owner_of(name)])
 
     def add(self, version: Version, files: Mapping[str, Blob], retired: Sequence[Version], entry: Entry) -> None:
-        saved = self._blobs.save(_owner(version), version.number, files)
+        saved = self._blobs.save(owner_of(version.name), version.number, files)
         with self._database.transaction() as connection:
             connection.execute(insert(versions), _row(version))
             saved.add_to(connection)
@@ -63,12 +90,21 @@ class RegistryStore:
         for version in changed:
             connection.execute(update(versions).where(versions.c.id == version.id).values(_row(version)))
             if not version.has_files:
-                dropped += self._blobs.remove(connection, _owner(version), version.number)
+                dropped += self._blobs.remove(connection, owner_of(version.name), blobs.c.version == version.number)
         return dropped
 
 
-def _owner(version: Version) -> str:
-    return f"model-{version.name}"
+def owner_of(model: str) -> str:
+    return f"model-{model}"
+
+
+def explain_version(version: Version, damage: Damaged) -> tuple[str, str]:
+    """The problem, and advice."""
+    promote = f"fedge model promote {version.contents.job} --round {version.contents.round} --name {version.name}"
+    return (
+        f"version {version.number} of the model {version.name} is damaged: {damage}",
+        f"Make it again with `{promote}`, roll it back, or restore a backup",
+    )
 
 
 def _audit(connection: Connection, version: Version, entry: Entry) -> None:

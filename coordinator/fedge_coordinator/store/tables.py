@@ -106,7 +106,7 @@ versions = Table(
 # What each agent last reported of its models, as JSON.
 holdings = Table("holdings", metadata, Column("member", Text, primary_key=True), Column("models", Text, nullable=False))
 
-# The ids of deleted jobs and versions, so that a device can tell them from those that a restore has forgotten.
+# The ids of deleted jobs and versions, and deleted models as owners of blobs.
 deleted = Table("deleted", metadata, Column("id", Text, primary_key=True), Column("time", Double, nullable=False))
 
 # In a cluster, one row: the authority's key and the common settings, encrypted. It is no part of a backup.

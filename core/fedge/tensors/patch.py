@@ -134,6 +134,12 @@ def most_bytes(layout: Layout) -> int:
     return layout.size + layout.size // 100 + 128 * len(_pieces(layout))
 
 
+def most_rounded_bytes(layout: Layout) -> int:
+    """Nor is one whose large parameters are rounded, which takes 17 bits for a value at most."""
+    saved = sum(piece.count * (8 * piece.dtype.itemsize - 17) // 8 for piece, is_lossy in _pieces(layout) if is_lossy)
+    return most_bytes(layout) - saved
+
+
 def check_is_one(layout: Layout, patch: Blob) -> None:
     """Several patches cost several passes over the model, which only the coordinator may ask for."""
     _record_offsets(patch, len(_pieces(layout)), only_one=True)

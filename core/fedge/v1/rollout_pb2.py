@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fedge.v1 import fleet_pb2 as fedge_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x66\x65\x64ge/v1/rollout.proto\x12\x08\x66\x65\x64ge.v1\x1a\x14\x66\x65\x64ge/v1/fleet.proto\"\x8c\x01\n\x08Holdings\x12.\n\x06labels\x18\x01 \x03(\x0b\x32\x1e.fedge.v1.Holdings.LabelsEntry\x12!\n\x06models\x18\x02 \x03(\x0b\x32\x11.fedge.v1.Holding\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x97\x01\n\x07Holding\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\t\x12-\n\x06trials\x18\x03 \x03(\x0b\x32\x1d.fedge.v1.Holding.TrialsEntry\x1a>\n\x0bTrialsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.fedge.v1.Trial:\x02\x38\x01\"\x89\x02\n\x05Trial\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x12\n\x05score\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rcurrent_score\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x14\n\x07seconds\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x1c\n\x0f\x63urrent_seconds\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x0c\n\x04int8\x18\x08 \x01(\x08\x12\x15\n\x08is_worse\x18\t \x01(\x08H\x04\x88\x01\x01\x42\x08\n\x06_scoreB\x10\n\x0e_current_scoreB\n\n\x08_secondsB\x12\n\x10_current_secondsB\x0b\n\t_is_worse\")\n\x06Lineup\x12\x1f\n\x06orders\x18\x01 \x03(\x0b\x32\x0f.fedge.v1.Order\"k\n\x05Order\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x03run\x18\x02 \x01(\x0b\x32\x11.fedge.v1.Release\x12!\n\x06\x63\x61nary\x18\x03 \x01(\x0b\x32\x11.fedge.v1.Release\x12\x11\n\twithdrawn\x18\x04 \x03(\t\"\xac\x03\n\x07Release\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\r\n\x05round\x18\x04 \x01(\r\x12+\n\x05\x66iles\x18\x05 \x03(\x0b\x32\x1c.fedge.v1.Release.FilesEntry\x12\x0f\n\x07\x64\x61taset\x18\x06 \x01(\t\x12\x0e\n\x06metric\x18\x07 \x01(\t\x12\x17\n\x0flower_is_better\x18\x08 \x01(\x08\x12\x0c\n\x04int8\x18\t \x01(\x08\x12\x11\n\ttolerance\x18\n \x01(\x01\x12\x12\n\nkept_round\x18\x0b \x01(\r\x12\x15\n\rstall_seconds\x18\x0c \x01(\x01\x12\x14\n\x0ctask_version\x18\r \x01(\r\x12\x31\n\x08metadata\x18\x0e \x03(\x0b\x32\x1f.fedge.v1.Release.MetadataEntry\x1a<\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.fedge.v1.Blob:\x02\x38\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32l\n\x0eRolloutService\x12,\n\x04Sync\x12\x12.fedge.v1.Holdings\x1a\x10.fedge.v1.Lineup\x12,\n\x05\x46\x65tch\x12\x0e.fedge.v1.Want\x1a\x0f.fedge.v1.Chunk(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x66\x65\x64ge/v1/rollout.proto\x12\x08\x66\x65\x64ge.v1\x1a\x14\x66\x65\x64ge/v1/fleet.proto\"\x9a\x01\n\x08Holdings\x12.\n\x06labels\x18\x01 \x03(\x0b\x32\x1e.fedge.v1.Holdings.LabelsEntry\x12!\n\x06models\x18\x02 \x03(\x0b\x32\x11.fedge.v1.Holding\x12\x0c\n\x04jobs\x18\x03 \x03(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x97\x01\n\x07Holding\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\t\x12-\n\x06trials\x18\x03 \x03(\x0b\x32\x1d.fedge.v1.Holding.TrialsEntry\x1a>\n\x0bTrialsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.fedge.v1.Trial:\x02\x38\x01\"\x89\x02\n\x05Trial\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x12\n\x05score\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\rcurrent_score\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x14\n\x07seconds\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x1c\n\x0f\x63urrent_seconds\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x0c\n\x04int8\x18\x08 \x01(\x08\x12\x15\n\x08is_worse\x18\t \x01(\x08H\x04\x88\x01\x01\x42\x08\n\x06_scoreB\x10\n\x0e_current_scoreB\n\n\x08_secondsB\x12\n\x10_current_secondsB\x0b\n\t_is_worse\":\n\x06Lineup\x12\x1f\n\x06orders\x18\x01 \x03(\x0b\x32\x0f.fedge.v1.Order\x12\x0f\n\x07\x64\x65leted\x18\x02 \x03(\t\"k\n\x05Order\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x03run\x18\x02 \x01(\x0b\x32\x11.fedge.v1.Release\x12!\n\x06\x63\x61nary\x18\x03 \x01(\x0b\x32\x11.fedge.v1.Release\x12\x11\n\twithdrawn\x18\x04 \x03(\t\"\xac\x03\n\x07Release\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\r\n\x05round\x18\x04 \x01(\r\x12+\n\x05\x66iles\x18\x05 \x03(\x0b\x32\x1c.fedge.v1.Release.FilesEntry\x12\x0f\n\x07\x64\x61taset\x18\x06 \x01(\t\x12\x0e\n\x06metric\x18\x07 \x01(\t\x12\x17\n\x0flower_is_better\x18\x08 \x01(\x08\x12\x0c\n\x04int8\x18\t \x01(\x08\x12\x11\n\ttolerance\x18\n \x01(\x01\x12\x12\n\nkept_round\x18\x0b \x01(\r\x12\x15\n\rstall_seconds\x18\x0c \x01(\x01\x12\x14\n\x0ctask_version\x18\r \x01(\r\x12\x31\n\x08metadata\x18\x0e \x03(\x0b\x32\x1f.fedge.v1.Release.MetadataEntry\x1a<\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.fedge.v1.Blob:\x02\x38\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32l\n\x0eRolloutService\x12,\n\x04Sync\x12\x12.fedge.v1.Holdings\x1a\x10.fedge.v1.Lineup\x12,\n\x05\x46\x65tch\x12\x0e.fedge.v1.Want\x1a\x0f.fedge.v1.Chunk(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,25 +41,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELEASE_METADATAENTRY']._loaded_options = None
   _globals['_RELEASE_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_HOLDINGS']._serialized_start=59
-  _globals['_HOLDINGS']._serialized_end=199
-  _globals['_HOLDINGS_LABELSENTRY']._serialized_start=154
-  _globals['_HOLDINGS_LABELSENTRY']._serialized_end=199
-  _globals['_HOLDING']._serialized_start=202
-  _globals['_HOLDING']._serialized_end=353
-  _globals['_HOLDING_TRIALSENTRY']._serialized_start=291
-  _globals['_HOLDING_TRIALSENTRY']._serialized_end=353
-  _globals['_TRIAL']._serialized_start=356
-  _globals['_TRIAL']._serialized_end=621
-  _globals['_LINEUP']._serialized_start=623
-  _globals['_LINEUP']._serialized_end=664
-  _globals['_ORDER']._serialized_start=666
-  _globals['_ORDER']._serialized_end=773
-  _globals['_RELEASE']._serialized_start=776
-  _globals['_RELEASE']._serialized_end=1204
-  _globals['_RELEASE_FILESENTRY']._serialized_start=1095
-  _globals['_RELEASE_FILESENTRY']._serialized_end=1155
-  _globals['_RELEASE_METADATAENTRY']._serialized_start=1157
-  _globals['_RELEASE_METADATAENTRY']._serialized_end=1204
-  _globals['_ROLLOUTSERVICE']._serialized_start=1206
-  _globals['_ROLLOUTSERVICE']._serialized_end=1314
+  _globals['_HOLDINGS']._serialized_end=213
+  _globals['_HOLDINGS_LABELSENTRY']._serialized_start=168
+  _globals['_HOLDINGS_LABELSENTRY']._serialized_end=213
+  _globals['_HOLDING']._serialized_start=216
+  _globals['_HOLDING']._serialized_end=367
+  _globals['_HOLDING_TRIALSENTRY']._serialized_start=305
+  _globals['_HOLDING_TRIALSENTRY']._serialized_end=367
+  _globals['_TRIAL']._serialized_start=370
+  _globals['_TRIAL']._serialized_end=635
+  _globals['_LINEUP']._serialized_start=637
+  _globals['_LINEUP']._serialized_end=695
+  _globals['_ORDER']._serialized_start=697
+  _globals['_ORDER']._serialized_end=804
+  _globals['_RELEASE']._serialized_start=807
+  _globals['_RELEASE']._serialized_end=1235
+  _globals['_RELEASE_FILESENTRY']._serialized_start=1126
+  _globals['_RELEASE_FILESENTRY']._serialized_end=1186
+  _globals['_RELEASE_METADATAENTRY']._serialized_start=1188
+  _globals['_RELEASE_METADATAENTRY']._serialized_end=1235
+  _globals['_ROLLOUTSERVICE']._serialized_start=1237
+  _globals['_ROLLOUTSERVICE']._serialized_end=1345
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Holdings(_message.Message):
-    __slots__ = ("labels", "models")
+    __slots__ = ("labels", "models", "jobs")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -17,9 +17,11 @@ class Holdings(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     LABELS_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
     labels: _containers.ScalarMap[str, str]
     models: _containers.RepeatedCompositeFieldContainer[Holding]
-    def __init__(self, labels: _Optional[_Mapping[str, str]] = ..., models: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...
+    jobs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, labels: _Optional[_Mapping[str, str]] = ..., models: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., jobs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("name", "running", "trials")
@@ -61,10 +63,12 @@ class Trial(_message.Message):
     def __init__(self, state: _Optional[str] = ..., reason: _Optional[str] = ..., samples: _Optional[int] = ..., score: _Optional[float] = ..., current_score: _Optional[float] = ..., seconds: _Optional[float] = ..., current_seconds: _Optional[float] = ..., int8: bool = ..., is_worse: bool = ...) -> None: ...
 
 class Lineup(_message.Message):
-    __slots__ = ("orders",)
+    __slots__ = ("orders", "deleted")
     ORDERS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
     orders: _containers.RepeatedCompositeFieldContainer[Order]
-    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ...) -> None: ...
+    deleted: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., deleted: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("name", "run", "canary", "withdrawn")

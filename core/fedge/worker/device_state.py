@@ -1,18 +1,11 @@
 """What a job keeps on a device from round to round: kept/JOB/ROUND, a file for each. Virtual agents keep it alike."""
 
-import json
 import os
-import shutil
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedge.files import make_folder, move_durably
-
-# An ended job may be given more rounds, so the latest few keep all their state.
-ENDED_JOBS_KEPT = 3
-_MAX_HEADER_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -62,19 +55,3 @@ class DeviceState:
             return {}
         numbered = (path for path in self._folder.iterdir() if path.name.isdecimal())
         return {int(path.name): path for path in numbered if path.is_file() and os.access(path, os.R_OK)}
-
-
-def collect_kept(state_dir: Path, unfinished: Collection[str]) -> None:
-    """Private tensors exist nowhere else, so they are never collected. Residuals and optimiser state are."""
-    ended = [folder for folder in (state_dir / "kept").glob("*") if folder.name not in unfinished]
-    for folder in sorted(ended, key=lambda folder: folder.stat().st_mtime)[:-ENDED_JOBS_KEPT]:
-        if not any(map(_has_private_tensors, folder.iterdir())):
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def _has_private_tensors(path: Path) -> bool:
-    """All else is named under a prefix, such as "optimizer/". In doubt, it has."""
-    with suppress(OSError, ValueError, TypeError, RecursionError), path.open("rb") as file:
-        names = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
-        return any("/" not in name for name in names if name != "__metadata__")
-    return True

@@ -16,11 +16,9 @@ from fedge.job import Job
 from fedge.methods.base import KEPT_PREFIX
 from fedge.seeds import derive_seed
 from fedge.tensors.layout import DTYPES, Array
-from fedge.worker.kept_file import KeptFile, RawTensor, is_private
+from fedge.worker.kept_file import PRIVATE_ONLY, RESIDUAL, KeptFile, RawTensor, is_private
 from fedge.worker.runners import Runner
 from fedge.worker_messages import Files, Report, Request
-
-_RESIDUAL = "transfer/residual"
 
 
 class Host:
@@ -32,7 +30,7 @@ class Host:
             compression.write_patched(inputs["model"].read(), inputs["patch"].read(), outputs["result"])
             return Report()
         trusted, is_in_step = _recall(request, inputs)
-        residual = trusted.tensors.pop(_RESIDUAL, None)
+        residual = trusted.tensors.pop(RESIDUAL, None)
         given = {name: file for name, file in inputs.items() if name not in ("kept", "kept_spare")}
         if trusted.tensors or ("kept" in inputs and is_in_step):
             given["kept"] = _in_memory(trusted)
@@ -53,14 +51,14 @@ class Host:
     ) -> None:
         seed = derive_seed(self._job().seed, "codec", request.round, request.agent or self._agent)
         if left := upload.write(request.options["codec"], seed, bytes(residual.data) if residual else b"", file):
-            kept.tensors[_RESIDUAL] = RawTensor("U8", [len(left)], memoryview(left))
+            kept.tensors[RESIDUAL] = RawTensor("U8", [len(left)], memoryview(left))
 
 
 def _recall(request: Request, inputs: Files) -> tuple[KeptFile, bool]:
     """State that is out of step, or only part of what was kept, would steer training to a wrong point."""
     kept = _read(inputs.get("kept"))
     is_of_other_work = bool(kept.work and request.kept_work) and kept.work != request.kept_work
-    if kept.is_whole and not (is_of_other_work or request.is_out_of_step):
+    if kept.is_whole and kept.work != PRIVATE_ONLY and not (is_of_other_work or request.is_out_of_step):
         return kept, True
     readable = kept.tensors if kept.is_whole else _read(inputs.get("kept_spare")).tensors | kept.tensors
     return KeptFile({name: tensor for name, tensor in readable.items() if is_private(name)}), False

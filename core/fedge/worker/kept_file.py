@@ -1,13 +1,20 @@
 """The file that a device keeps after a round: safetensors, stamped with its work and with a hash of each tensor."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, Self
 
 from blake3 import blake3
 
+RESIDUAL = "transfer/residual"
+# The stamp of a file that has been cut down to its private tensors, and so is in step with no work.
+PRIVATE_ONLY = "private tensors only"
+
+_MAX_HEADER_BYTES = 32 * 2**20
+_COPY_BYTES = 2**20
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -58,12 +65,56 @@ class KeptFile:
         for name, tensor in ordered:
             start, end = end, end + tensor.data.nbytes
             entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, end)}
-        header = json.dumps(entries, separators=(",", ":")).encode()
-        file.writelines([len(header).to_bytes(8, "little"), header, *(tensor.data for _, tensor in ordered)])
+        file.writelines([_header(entries), *(tensor.data for _, tensor in ordered)])
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A kept file's header, for a daemon, which must not hold the tensors in memory."""
+
+    entries: dict[str, Any]
+    stamp: dict[str, str]
+    body_start: int
+
+    @classmethod
+    def read(cls, file: BinaryIO) -> Self:
+        """Raises ValueError if it is damaged."""
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            entries = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
+            stamp = dict(entries.pop("__metadata__", {}))
+            ends = [int(end) for start, end in (entry["data_offsets"] for entry in entries.values()) if start >= 0]
+        except _MALFORMED:
+            raise ValueError("its header cannot be read") from None
+        if 8 + length + max(ends, default=0) > file.seek(0, os.SEEK_END):
+            raise ValueError("it is cut short")
+        return cls(entries, stamp, 8 + length)
+
+    def copy_without(self, dropped: Collection[str], source: BinaryIO, target: BinaryIO) -> None:
+        """The hashes are copied too, so any damage is still noticed."""
+        hashes = set(map(_hash_of, dropped))
+        stamp = {key: value for key, value in self.stamp.items() if key not in hashes}
+        stamp |= {"work": PRIVATE_ONLY} if set(dropped) - {RESIDUAL} else {}
+        spans = {name: range(*entry["data_offsets"]) for name, entry in self.entries.items() if name not in dropped}
+        entries: dict[str, object] = {"__metadata__": stamp}
+        end = 0
+        for name, span in spans.items():
+            start, end = end, end + len(span)
+            entries[name] = self.entries[name] | {"data_offsets": (start, end)}
+        target.write(_header(entries))
+        for span in spans.values():
+            source.seek(self.body_start + span.start)
+            for offset in span[::_COPY_BYTES]:
+                target.write(source.read(min(_COPY_BYTES, span.stop - offset)))
 
 
 def is_private(name: str) -> bool:
     return "/" not in name
+
+
+def _header(entries: Mapping[str, object]) -> bytes:
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    return len(text).to_bytes(8, "little") + text
 
 
 def _hash_of(name: str) -> str:
