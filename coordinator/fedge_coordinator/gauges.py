@@ -18,6 +18,7 @@ async def set_gauges(coordinator: Coordinator, certificate: ServerCertificate) -
     for state in metrics.JOB_STATES:
         metrics.JOBS.labels(state).set(jobs[state] + live[state])
     metrics.STORAGE_PAUSED.set(live["paused"])
+    metrics.DAMAGED_FILES.set(len(coordinator.blobs.damaged))
 
     sessions = coordinator.fleet.sessions
     sitting_out = sum(bool(session.standing.sits_out) for session in sessions.values())

@@ -29,6 +29,7 @@ EPSILON_BUDGET = Gauge("fedge_job_privacy_epsilon_budget", "The most that may be
 EXPIRY = Gauge("fedge_certificate_expiry_timestamp_seconds", "The first expiry among each kind of holder.", ["holder"])
 DISK_FREE = Gauge("fedge_disk_free_bytes", "Room on the state folder's disk.")
 STORAGE_PAUSED = Gauge("fedge_jobs_paused_by_storage", "Jobs that wait for the disk or the database.")
+DAMAGED_FILES = Gauge("fedge_damaged_files", "Stored files that were found missing, or not to match their hash.")
 LEADER = Gauge("fedge_leader", "Whether this coordinator leads.")
 READY = Gauge("fedge_ready", "Whether it leads, or stands by and could.")
 TURNS = Counter("fedge_leader_turns", "Times that it took the lead.")

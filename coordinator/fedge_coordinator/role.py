@@ -17,9 +17,14 @@ class Role:
         # Set once it listens, or has found that it cannot lead just now.
         self.is_known = asyncio.Event()
         self._leading: tuple[Database, Callable[[], str]] | None = None
-        self._trouble = "starting"
+        self._trouble, self._is_taking_over = "starting", False
         metrics.LEADER.set_function(self.is_leading)
         metrics.READY.set_function(self.is_ready)
+
+    def take_over(self) -> None:
+        """It holds the lock, and has yet to open its ports."""
+        self._is_taking_over = True
+        log.info(self.status())
 
     def lead(self, database: Database, status: Callable[[], str]) -> None:
         self._leading = database, status
@@ -28,11 +33,13 @@ class Role:
 
     def stand_by(self, trouble: str = "") -> None:
         before, self._leading, self._trouble = (self._leading, self._trouble), None, trouble
+        self._is_taking_over = False
         if before != (None, trouble):
             log.log(logging.WARNING if trouble else logging.INFO, self.status())
         for gauge in metrics.OF_THE_FLEET:
             gauge.clear()
         metrics.STORAGE_PAUSED.set(0)
+        metrics.DAMAGED_FILES.set(0)
         self.is_known.set()
 
     def is_leading(self) -> bool:
@@ -51,6 +58,8 @@ class Role:
     def status(self) -> str:
         if leading := self._leading:
             return leading[1]()
+        if self._is_taking_over:
+            return "taking the lead"
         return f"cannot lead: {self._trouble}" if self._trouble else "standing by; another coordinator leads"
 
     def answer_on(self, server: WSGIServer) -> None:

@@ -22,6 +22,41 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'fedge_leader{fleet="x",instance="a"}', values: 1 0x20}
+      - {series: 'fedge_leader{fleet="x",instance="b"}', values: 0x21}
+      - {series: 'fedge_leader{fleet="y",instance="c"}', values: 1x21}
+    alert_rule_test:
+      - alertname: FedgeNoLeader
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, fleet: x}
+            exp_annotations:
+              summary: No coordinator leads, so nothing is served. systemctl status fedge-coordinator says what is awaited.
+  - interval: 1m
+    input_series:
+      - {series: 'fedge_leader{instance="a",zone="1"}', values: 1 0x20}
+      - {series: 'fedge_leader{instance="b",zone="2"}', values: 0 0 1x20}
+    alert_rule_test:
+      - {alertname: FedgeNoLeader, eval_time: 3m, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
+      - {series: 'fedge_damaged_files', values: 0 1x20}
+    alert_rule_test:
+      - alertname: FedgeStoredDataDamaged
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A stored file is missing or does not match its hash. Run fedge-coordinator verify.
+  - interval: 1m
+    input_series:
+      - {series: 'fedge_damaged_files', values: 0x20}
+    alert_rule_test:
+      - {alertname: FedgeStoredDataDamaged, eval_time: 10m, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
       - {series: 'fedge_ready', values: 1 0x20}
     alert_rule_test:
       - alertname: FedgeCannotLead

@@ -29,7 +29,7 @@ def test_units_are_valid_and_hardened(tmp_path, daemon, cuda):
 def test_every_alert_fires_when_it_should():
     folder = DEPLOY / "monitoring"
     call("promtool", "check", "config", folder / "prometheus.yml")
-    call("promtool", "test", "rules", folder / "alerts.test.yml")
+    call("promtool", "test", "rules", *folder.glob("*.test.yml"))
     cases = (folder / "alerts.test.yml").read_text()
     for line in (folder / "alerts.yml").read_text().splitlines():
         if name := line.partition("- alert: ")[2]:

@@ -133,7 +133,9 @@ def test_every_alert_reads_real_series_and_is_quiet(prometheus):
         for selector in selectors:
             assert prometheus.values(selector), f"{rule['name']}: nothing matches {selector}"
         # With `bool`, a comparison keeps what it would drop, so this is empty only if labels fail to match up.
-        assert prometheus.values(re.sub(r" (==|<|>) ", r" \1 bool ", rule["query"])), rule["name"]
+        keeping = re.sub(r" (==|<|>) ", r" \1 bool ", rule["query"])
+        # This server may not have seen a whole minute.
+        assert prometheus.values(keeping.replace(":1m]", ":1s]")), rule["name"]
         assert rule["state"] != "firing", rule["name"]
 
 

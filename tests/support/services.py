@@ -8,7 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -16,7 +16,7 @@ import pytest
 
 from support.commands import eventually
 
-DATABASE_PORT, S3_PORT, BUCKET = 5432, 8333, "models"
+DATABASE_PORT, REPLICA_PORT, S3_PORT, BUCKET = 5432, 5433, 8333, "models"
 # Each has characters that mean something in a URL.
 PASSWORD, KEY_ID, SECRET = "hunter2@of/the:db", "FEDGETESTKEYID", "hunter2+of/the+bucket"
 # PostgreSQL will not run as root. In a user namespace of its own, the same user has another number.
@@ -100,6 +100,47 @@ class Services:
         """With no checkpoint, so the next start recovers from the log."""
         self.processes["database"].send_signal(signal.SIGQUIT)
         self.processes["database"].wait()
+
+    @contextmanager
+    def replica(self):
+        """A streaming replica named `spare`, for as long as this lasts. It is the same one each time."""
+        source = f"{self._as_superuser('postgres')}?application_name=spare"
+        if not (self._folder / "replica").exists():
+            options = [
+                "--pgdata=replica",
+                "--write-recovery-conf",
+                "--checkpoint=fast",
+                "--no-sync",
+                "--dbname",
+                source,
+            ]
+            subprocess.run([*_NOT_ROOT, f"{self._tools}/pg_basebackup", *options], cwd=self._folder, check=True)
+        settings = ["-c", "listen_addresses=", "-c", "unix_socket_directories=@replica", "-p", str(REPLICA_PORT)]
+        self._start("replica", *_NOT_ROOT, f"{self._tools}/postgres", "-D", "replica", *settings)
+        try:
+            eventually(lambda: self.sql("postgres", "SELECT 1 FROM pg_stat_replication WHERE state = 'streaming'"))
+            yield
+        finally:
+            self.processes["replica"].send_signal(signal.SIGQUIT)
+            self.processes["replica"].wait()
+
+    @contextmanager
+    def configured(self, **settings):
+        """The database's server has these settings for as long as this lasts."""
+        try:
+            for name, value in settings.items():
+                self.sql("postgres", f"ALTER SYSTEM SET {name} = '{value}'")
+            self._reload()
+            yield
+        finally:
+            for name in settings:
+                self.sql("postgres", f"ALTER SYSTEM RESET {name}")
+            self._reload()
+
+    def _reload(self):
+        before = self.sql("postgres", "SELECT pg_conf_load_time()")
+        self.sql("postgres", "SELECT pg_reload_conf()")
+        eventually(lambda: self.sql("postgres", "SELECT pg_conf_load_time()") != before)
 
     def _as_superuser(self, name):
         return f"postgresql://postgres:superuser@127.0.0.1:{DATABASE_PORT}/{name}"

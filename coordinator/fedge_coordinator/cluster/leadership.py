@@ -53,7 +53,7 @@ class Leadership:
             while not await in_thread(self._try_to_lead, blobs, sharing):
                 self._role.stand_by()
                 await asyncio.sleep(_TRY_SECONDS)
-            log.info("taking the lead")
+            self._role.take_over()
             await self._lead_until_lost(blobs, sharing)
         finally:
             await in_thread(blobs.database.close)

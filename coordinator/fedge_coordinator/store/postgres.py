@@ -17,6 +17,7 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.errors import LockNotAvailable
 from psycopg.types.string import StrDumperUnknown
 from sqlalchemy import Connection, Executable, StaticPool, create_engine, text
 from sqlalchemy.exc import DBAPIError, OperationalError
@@ -41,13 +42,20 @@ _REQUIRED = {"target_session_attrs": "read-write", "client_encoding": "utf8"}
 _AS_GUEST = "SET lock_timeout = '3s'; SET idle_in_transaction_session_timeout = '3s'"
 _AS_LEADER = "SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0"
 _DURABLY = "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
-# All times are the server's. A session that is busy with a long statement is not silent.
+# All times are the server's.
+_IS_OVERDUE = f"now() - state_change > interval '{LEASE_SECONDS} seconds'"
+# A session that is busy with a long statement is not silent.
 _LEADER = f"""
-    SELECT pid, state_change IS NOT NULL AS is_visible, CASE
-        WHEN :depose AND wait_event_type = 'Client' AND now() - state_change > interval '{LEASE_SECONDS} seconds'
-        THEN pg_terminate_backend(pid) END AS is_deposed
+    SELECT pid, wait_event_type, state_change IS NOT NULL AS is_visible,
+        state = 'active' AND {_IS_OVERDUE} AS is_held_up,
+        CASE WHEN :depose AND wait_event_type = 'Client' AND {_IS_OVERDUE} THEN pg_terminate_backend(pid) END
     FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE locktype = 'advisory' AND granted AND (classid, objid) = ({_LEAD}) AND datname = current_database()
+"""
+# Such a session keeps its locks though its client has gone. To end it would show a commit that no replica has.
+_AWAITING_REPLICA = """
+    SELECT current_setting('synchronous_standby_names') FROM pg_stat_activity
+    WHERE wait_event = 'SyncRep' AND datname = current_database() AND now() - state_change > interval '2 seconds'
 """
 
 # It warns of errors that it also raises.
@@ -56,7 +64,7 @@ logging.getLogger("psycopg").setLevel(logging.ERROR)
 
 class Postgres(Database):
     def __init__(self, url: str, password: str = "") -> None:
-        options = _options(url, password)
+        self._options = options = _options(url, password)
         self.name = f"the database {options.get('dbname', '')} at {options.get('host', 'localhost')}"
         # Why the session ended, once it has.
         self.lost = ""
@@ -126,8 +134,9 @@ class Postgres(Database):
                 )
 
     def try_to_lead(self, is_alive: Callable[[], bool] = lambda: True) -> bool:
-        """From then on, a thread keeps the lead for as long as `is_alive` says so."""
+        """From then on, a thread keeps the lead for as long as `is_alive` says so. False if another leads."""
         if not self.rows(text(f"SELECT pg_try_advisory_lock({_LEAD})"))[0][0]:
+            self._check_leader_is_answered()
             return False
         self._is_leading = True
         self._run(_AS_LEADER)
@@ -150,6 +159,27 @@ class Postgres(Database):
                 self._link.patience = LEASE_SECONDS
                 if not (self._is_leading or self.lost):
                     self._run(_AS_GUEST)
+
+    def _check_leader_is_answered(self) -> None:
+        """Whoever holds the lock has resigned, or serves nobody, once a statement has taken longer than the lease."""
+        for leader in self.rows(text(_LEADER).bindparams(depose=False)):
+            if leader.is_held_up:
+                waiting = f", waiting on {leader.wait_event_type}" if leader.wait_event_type else ""
+                raise Outage(
+                    self._awaited_replica()
+                    or f"nobody leads until {self.name} has finished a statement of the last leader; "
+                    f"see process {leader.pid}{waiting} in pg_stat_activity"
+                )
+
+    def _awaited_replica(self) -> str:
+        """Words for it, if that is what holds up commits. It asks in a new session, since this one may be stuck."""
+        with suppress(psycopg.Error), closing(_Link.connect(autocommit=True, **self._options)) as link:
+            for (names,) in link.execute(_AWAITING_REPLICA):
+                return (
+                    f"{self.name} waits for its synchronous replica ({names}), and can commit nothing. "
+                    "Bring the replica back, or take it out of synchronous_standby_names"
+                )
+        return ""
 
     def _beat(self, is_alive: Callable[[], bool]) -> None:
         while not self.lost:
@@ -191,12 +221,15 @@ class Postgres(Database):
             yield
         except (DBAPIError, psycopg.Error) as error:
             cause = _cause(getattr(error, "orig", error))
+            has_waited = self._link.went_silent or isinstance(getattr(error, "orig", error), LockNotAvailable)
+            # A leader must first let its agents go. It learns the cause when it tries to lead again.
+            awaited = self._awaited_replica() if has_waited and not self._is_leading else ""
             if self._link.closed:
                 cause = f"no answer for {self._link.patience:.0f} s" if self._link.went_silent else cause
-                self.lost = f"lost {self.name}: {cause}"
+                self.lost = awaited or f"lost {self.name}: {cause}"
                 raise NotLeading(self.lost) from None
             if isinstance(error, OperationalError):
-                raise Outage(f"{self.name} is failing: {cause}") from None
+                raise Outage(awaited or f"{self.name} is failing: {cause}") from None
             raise
 
 
