@@ -16,7 +16,7 @@ test: install
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 -m slow
 
-# Needs Debian's postgresql, haproxy and iproute2, and micromamba unless SeaweedFS is installed.
+# Needs Debian's postgresql, pgbouncer, haproxy and iproute2, and micromamba unless SeaweedFS is installed.
 test-cluster: install $(WEED)
 	WEED=$(WEED) tests/cluster/isolated $(BIN)/pytest tests/cluster
 

@@ -13,7 +13,7 @@ from fedge.blob import Blob
 from fedge_coordinator.cluster import credentials
 from fedge_coordinator.store.database import Missing, NotLeading, Outage
 from fedge_coordinator.store.members import MemberStore
-from fedge_coordinator.store.postgres import LEASE_SECONDS
+from fedge_coordinator.store.postgres_link import LEASE_SECONDS
 from support.commands import eventually
 from support.relay import Relay
 from support.services import S3_PORT

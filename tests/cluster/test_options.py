@@ -31,7 +31,8 @@ def no_keys_in_the_environment():
         (DATABASE, "s3://bucket", "AWS_ACCESS_KEY_ID"),
         (DATABASE, "s3://KEY:hunter2@Bucket", "--blobs takes"),
         (DATABASE, "s3://KEY:hunter2@bucket/../x", "--blobs takes"),
-        (DATABASE, BLOBS + "?secret=hunter2", "endpoint and region"),
+        (DATABASE, BLOBS + "?secret=hunter2", "endpoint, region, proxy"),
+        (DATABASE, BLOBS + "?proxy=me:hunter2%40proxy", "http://HOST:PORT"),
         (DATABASE, BLOBS + "?endpoint=minio:9000", "https://HOST:PORT"),
     ],
 )

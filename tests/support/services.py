@@ -16,9 +16,11 @@ import pytest
 
 from support.commands import eventually
 
-DATABASE_PORT, REPLICA_PORT, S3_PORT, BUCKET = 5432, 5433, 8333, "models"
+DATABASE_PORT, REPLICA_PORT, POOLER_PORT, S3_PORT, BUCKET = 5432, 5433, 6432, 8333, "models"
 # Each has characters that mean something in a URL.
 PASSWORD, KEY_ID, SECRET = "hunter2@of/the:db", "FEDGETESTKEYID", "hunter2+of/the+bucket"
+# The database also listens here. It is an address of this network's own interface, but not one of loopback.
+AFAR = "192.0.2.1"
 # PostgreSQL will not run as root. In a user namespace of its own, the same user has another number.
 _NOT_ROOT = ["unshare", "--map-user=1000", "--map-group=1000"]
 _numbers = itertools.count(1)
@@ -42,6 +44,9 @@ class Services:
         options = ["--no-sync", "--encoding=UTF8", "--locale=C", "--auth=scram-sha-256", "--username=postgres"]
         initdb = [f"{self._tools}/initdb", *options, "--pwfile=password", "postgres"]
         subprocess.run([*_NOT_ROOT, *initdb], cwd=self._folder, check=True, capture_output=True)
+        with (self._folder / "postgres/pg_hba.conf").open("a") as rules:
+            rules.write(f"host all all {AFAR}/32 scram-sha-256\n")
+        subprocess.run(["ip", "address", "replace", f"{AFAR}/32", "dev", "lo"], check=True)
         self.start_database()
         self.sql("postgres", f"CREATE ROLE fedge LOGIN PASSWORD '{PASSWORD}'")
         eventually(lambda: _is_open(S3_PORT), 90)
@@ -91,7 +96,7 @@ class Services:
         return sorted(each["path"] for page in self.bucket(prefix).list() for each in page)
 
     def start_database(self):
-        settings = ["-c", "listen_addresses=127.0.0.1", "-c", "unix_socket_directories=", "-p", str(DATABASE_PORT)]
+        settings = ["-c", f"listen_addresses=127.0.0.1,{AFAR}", "-c", "unix_socket_directories=@fedge"]
         self._start("database", *_NOT_ROOT, f"{self._tools}/postgres", "-D", "postgres", *settings)
         is_ready = [f"{self._tools}/pg_isready", "--quiet", "--host=127.0.0.1"]
         eventually(lambda: not subprocess.run(is_ready).returncode)
@@ -123,6 +128,25 @@ class Services:
         finally:
             self.processes["replica"].send_signal(signal.SIGQUIT)
             self.processes["replica"].wait()
+
+    @contextmanager
+    def pooler(self, **settings):
+        """PgBouncer, on POOLER_PORT."""
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        assert program, "this needs pgbouncer"
+        (self._folder / "users").write_text(f'"fedge" "{PASSWORD}"\n')
+        settings |= {"listen_addr": "127.0.0.1", "listen_port": POOLER_PORT, "unix_socket_dir": ""}
+        settings |= {"auth_type": "scram-sha-256", "auth_file": "users"}
+        lines = ["[databases]", f"* = host=127.0.0.1 port={DATABASE_PORT}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self._folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+        self._start("pooler", *_NOT_ROOT, program, "pgbouncer.ini")
+        try:
+            eventually(lambda: _is_open(POOLER_PORT))
+            yield
+        finally:
+            self.processes["pooler"].kill()
+            self.processes["pooler"].wait()
 
     @contextmanager
     def configured(self, **settings):

@@ -29,7 +29,13 @@ _BLOBS = re.compile(
     r"(?P<prefix>(?:/[\w-][\w.-]*)*)/?(?:\?(?P<query>[^@\s]*))?",
     re.ASCII,
 )
-_OPTIONS = {"endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"), "region": ("AWS_REGION", "AWS_DEFAULT_REGION")}
+# The options of --blobs, and the variables that fill them in when cluster.toml is written.
+_OPTIONS = {
+    "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+    "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    "proxy": (),
+}
+_CLIENTS_VARIABLES = re.compile(r"AWS_.*|PG[A-Z_]+|(?i:(https?|all|no)_proxy)")
 
 
 def _check_database(url: str) -> str:
@@ -47,6 +53,12 @@ def _check_blobs(url: str) -> str:
 def _check_endpoint(url: str) -> str:
     if url and not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?/?", url, re.ASCII):
         raise ValueError("give https://HOST:PORT, or http://HOST:PORT")
+    return url
+
+
+def _check_proxy(url: str) -> str:
+    if url and not re.fullmatch(r"http://([^@/\s]+@)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?/?", url, re.ASCII):
+        raise ValueError("give http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT")
     return url
 
 
@@ -68,6 +80,7 @@ class Cluster(schema.Settings):
     blobs: Annotated[str, AfterValidator(_check_blobs)]
     endpoint: Annotated[str, AfterValidator(_check_endpoint)] = ""
     region: str = Field("us-east-1", pattern=r"^[\w-]+$")
+    proxy: Annotated[str, AfterValidator(_check_proxy), Field(repr=False)] = ""
     access_key_id: Annotated[str, AfterValidator(_check_secret), Field(repr=False)]
     secret_access_key: Annotated[str, AfterValidator(_check_secret), Field(repr=False)]
     key: Annotated[str, AfterValidator(_check_key), Field(repr=False)]
@@ -86,11 +99,12 @@ class Cluster(schema.Settings):
         from fedge_coordinator.store.bucket_blobs import BucketBlobs
         from fedge_coordinator.store.postgres import Postgres
 
+        _forget_clients_variables()
         name, _, prefix = self.blobs.removeprefix("s3://").partition("/")
         # A folder of its own, because the leader deletes whatever it does not know there.
         prefix = f"{prefix}/fedge-{Blob.of(self.key.encode()).digest[:12]}".replace("//", "/").lstrip("/")
-        options = {key: getattr(self, key) for key in ("access_key_id", "secret_access_key", *_OPTIONS)}
-        bucket = Bucket(name, prefix, {key: value for key, value in options.items() if value})
+        options = {key: getattr(self, key) for key in ("access_key_id", "secret_access_key", "endpoint", "region")}
+        bucket = Bucket(name, prefix, {key: value for key, value in options.items() if value}, self.proxy)
         return BucketBlobs(Postgres(self.database, self.database_password), state_dir, bucket)
 
 
@@ -123,6 +137,12 @@ def from_options(state_dir: Path, database: str | None, blobs: str | None, copie
     return cluster
 
 
+def _forget_clients_variables() -> None:
+    """Neither libpq nor the S3 client can be told to ignore them. They go for good, since threads share them."""
+    for name in filter(_CLIENTS_VARIABLES.fullmatch, list(os.environ)):
+        os.environ.pop(name, None)
+
+
 def _url(argument: str, option: str) -> str:
     if "://" in argument:
         return argument.strip()
@@ -137,7 +157,7 @@ def _bucket(url: str) -> dict[str, str]:
         raise BadInput("--blobs takes s3://BUCKET/PREFIX, with ?endpoint=https://HOST:PORT for a server other than AWS")
     given = dict(parse_qsl(parts["query"] or "", keep_blank_values=True))
     if given.keys() - _OPTIONS.keys():
-        raise BadInput(f"the options of --blobs are {' and '.join(_OPTIONS)}")
+        raise BadInput(f"the options of --blobs are {', '.join(_OPTIONS)}")
     values = {key: os.environ[name] for key, names in _OPTIONS.items() for name in names[::-1] if os.environ.get(name)}
     values |= given | {"blobs": f"s3://{parts['bucket']}{parts['prefix']}"}
     if parts["id"]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from blake3 import blake3
 from obstore.exceptions import BaseError, NotFoundError
@@ -15,6 +16,9 @@ from fedge.blob import Blob
 from fedge.files import make_folder, replacing
 from fedge_coordinator.store.database import Missing, Outage
 
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig
+
 # Each request moves one part, so its time-out does not depend on a blob's size.
 _PART_BYTES, _PARTS_AT_ONCE, _MAX_PARTS = 5 * 2**20, 4, 9000
 _REQUEST = timedelta(seconds=20)
@@ -22,19 +26,23 @@ _PROBE = "probe"
 
 
 class Bucket:
-    def __init__(self, name: str, prefix: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, prefix: str, options: Mapping[str, Any], proxy: str = "") -> None:
         """`options` hold the keys, so that the client never goes looking for some."""
         self.name = f"the bucket {name}" + (f" at {options['endpoint']}" if "endpoint" in options else "")
+        client: ClientConfig = {
+            "timeout": _REQUEST,
+            # By the time that one connection has timed out, the others that died with it are forgotten.
+            "pool_idle_timeout": _REQUEST / 2,
+            "allow_http": options.get("endpoint", "").startswith("http:"),
+        }
+        if proxy:
+            client["proxy_url"] = proxy
+            self.name += f" (through the proxy {urlsplit(proxy).hostname})"
         with self._reporting():
             self._store = S3Store(
                 name,
                 prefix=prefix,
-                client_options={
-                    "timeout": _REQUEST,
-                    # By the time that one connection has timed out, the others that died with it are forgotten.
-                    "pool_idle_timeout": _REQUEST / 2,
-                    "allow_http": options.get("endpoint", "").startswith("http:"),
-                },
+                client_options=client,
                 retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=3)},
                 **options,
             )

@@ -5,39 +5,32 @@ session has ended and its last transaction is settled. So a deposed leader has n
 one starts from what is really there, whichever acknowledgements were lost. A session is never opened again.
 """
 
-import logging
-import os
-import socket
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 from psycopg.errors import LockNotAvailable
 from psycopg.types.string import StrDumperUnknown
 from sqlalchemy import Connection, Executable, StaticPool, create_engine, text
 from sqlalchemy.exc import DBAPIError, OperationalError
 
-from fedge.errors import BadInput, FedgeError
+from fedge.errors import FedgeError
 from fedge_coordinator.store.copying import replace_rows
 from fedge_coordinator.store.database import Database, NotLeading, Outage
+from fedge_coordinator.store.postgres_link import LEASE_SECONDS, Link, cause_of, open_link
+from fedge_coordinator.store.postgres_url import read_url
 from fedge_coordinator.store.sqlite import Sqlite
 
-# A leader that has not spoken to the database for this long is deposed. One that gets no answer for as long resigns.
-LEASE_SECONDS = 5.0
 _BEAT_SECONDS = 0.5
 _BULK_SECONDS = 600.0
 # Advisory locks. The first number spells "fedg".
 _OURS = 0x66656467
 _LEAD, _WRITE, _BACKUP = (f"{_OURS}, {number}" for number in (1, 2, 3))
 
-_DEFAULTS = {"connect_timeout": "4", "application_name": "fedge-coordinator"}
-# A replica would grant the lock too.
-_REQUIRED = {"target_session_attrs": "read-write", "client_encoding": "utf8"}
 # Nobody but the leader may hold up the leader, or wait for a frozen one, for as long as a lease.
 _AS_GUEST = "SET lock_timeout = '3s'; SET idle_in_transaction_session_timeout = '3s'"
 _AS_LEADER = "SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0"
@@ -58,21 +51,14 @@ _AWAITING_REPLICA = """
     WHERE wait_event = 'SyncRep' AND datname = current_database() AND now() - state_change > interval '2 seconds'
 """
 
-# It warns of errors that it also raises.
-logging.getLogger("psycopg").setLevel(logging.ERROR)
-
 
 class Postgres(Database):
     def __init__(self, url: str, password: str = "") -> None:
-        self._options = options = _options(url, password)
-        self.name = f"the database {options.get('dbname', '')} at {options.get('host', 'localhost')}"
+        self.name, servers = read_url(url, password)
         # Why the session ended, once it has.
         self.lost = ""
         self._in_use, self._sure_until, self._is_leading = threading.RLock(), 0.0, False
-        try:
-            self._link = _Link.connect(autocommit=True, **options)
-        except psycopg.Error as error:
-            raise Outage(f"cannot connect to {self.name}: {_cause(error)}") from None
+        self._link = open_link(self.name, servers)
         self._link.adapters.register_dumper(str, _WithoutNul)
         engine = create_engine(
             "postgresql+psycopg://",
@@ -173,7 +159,7 @@ class Postgres(Database):
 
     def _awaited_replica(self) -> str:
         """Words for it, if that is what holds up commits. It asks in a new session, since this one may be stuck."""
-        with suppress(psycopg.Error), closing(_Link.connect(autocommit=True, **self._options)) as link:
+        with suppress(psycopg.Error), closing(Link.to(self._link.server)) as link:
             for (names,) in link.execute(_AWAITING_REPLICA):
                 return (
                     f"{self.name} waits for its synchronous replica ({names}), and can commit nothing. "
@@ -220,7 +206,7 @@ class Postgres(Database):
         try:
             yield
         except (DBAPIError, psycopg.Error) as error:
-            cause = _cause(getattr(error, "orig", error))
+            cause = cause_of(getattr(error, "orig", error))
             has_waited = self._link.went_silent or isinstance(getattr(error, "orig", error), LockNotAvailable)
             # A leader must first let its agents go. It learns the cause when it tries to lead again.
             awaited = self._awaited_replica() if has_waited and not self._is_leading else ""
@@ -233,48 +219,11 @@ class Postgres(Database):
             raise
 
 
-class _Link(psycopg.Connection[Any]):
-    """Gives up on a server that says nothing. TCP cannot tell, where a frozen server's kernel or a proxy answers."""
-
-    patience, went_silent = LEASE_SECONDS, False
-
-    def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
-        return super().wait(self._watching(gen), *arguments, **options)
-
-    def _watching(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """psycopg resumes `steps` with the socket's readiness, or with 0 after a tenth of a second of none."""
-        heard_at = time.monotonic()
-        try:
-            wanted = next(steps)
-            while True:
-                if ready := (yield wanted):
-                    heard_at = time.monotonic()
-                elif time.monotonic() - heard_at > self.patience:
-                    self.went_silent = True
-                    with suppress(OSError), socket.socket(fileno=os.dup(self.fileno())) as same:
-                        same.shutdown(socket.SHUT_RDWR)
-                wanted = steps.send(ready)
-        except StopIteration as end:
-            return end.value
-
-
 class _WithoutNul(StrDumperUnknown):
     """PostgreSQL's text cannot hold NUL, and what a job prints or a caller types can."""
 
     def dump(self, obj: str) -> Any:
         return super().dump(obj.replace("\0", "\N{REPLACEMENT CHARACTER}"))
-
-
-def _options(url: str, password: str) -> dict[str, Any]:
-    try:
-        return {**_DEFAULTS, **({"password": password} if password else {}), **conninfo_to_dict(url), **_REQUIRED}
-    except (psycopg.Error, ValueError):
-        # Its own message may quote the password.
-        raise BadInput("the database's URL is not valid; check its options, and percent-encode the password") from None
-
-
-def _cause(error: BaseException) -> str:
-    return " ".join(str(error).partition("\n")[0].rpartition("failed: ")[2].split()).removeprefix("FATAL: ")
 
 
 def _now() -> float:
