@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 WEED ?= $(or $(shell command -v weed),$(CURDIR)/.venv/seaweedfs/bin/weed)
+OLD_SQLITE := $(CURDIR)/.venv/sqlite-3.34/lib/libsqlite3.so.0
+CONDA_CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
 
 .PHONY: demo install test test-slow test-cluster test-cuda chaos lint stubs bench
 
@@ -13,7 +15,7 @@ install: .venv/tools-installed
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not cuda and not cluster"
 
-test-slow: install
+test-slow: install $(if $(shell command -v micromamba),$(OLD_SQLITE))
 	$(BIN)/pytest --numprocesses 2 -m slow
 
 # Needs Debian's postgresql, pgbouncer, haproxy and iproute2, and micromamba unless SeaweedFS is installed.
@@ -47,7 +49,10 @@ bench: install
 	$(BIN)/python bench/rounds.py
 
 $(CURDIR)/.venv/seaweedfs/bin/weed: | .venv/runtime-installed
-	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --override-channels --channel conda-forge seaweedfs=4.18
+	$(CONDA_CREATE) $(CURDIR)/.venv/seaweedfs seaweedfs=4.18
+
+$(OLD_SQLITE): | .venv/runtime-installed
+	$(CONDA_CREATE) $(CURDIR)/.venv/sqlite-3.34 sqlite=3.34
 
 .venv/runtime-installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
