@@ -44,7 +44,7 @@ class Job(JobSettings):
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
-        self._check_model_kind()
+        self._check_kind_of_model()
         self.method.check_job(self)
         check_privacy(self, self.method)
         if self.task in BUILT_IN:
@@ -54,8 +54,8 @@ class Job(JobSettings):
             raise ValueError(f"{needed}, and [agents] per_round is {self.agents.per_round}")
         return self
 
-    def _check_model_kind(self) -> None:
-        kind = self.method.model_kind
+    def _check_kind_of_model(self) -> None:
+        kind = self.method.kind_of_model
         if kind in task_runners(self.task) or self.method.runner:
             return
         if tasks := [repr(name) for name in BUILT_IN if kind in task_runners(name)]:
@@ -70,7 +70,7 @@ class Job(JobSettings):
     @property
     def runner(self) -> RunnerEntry:
         """The task's for the method's kind of model, unless an installed method brings its own."""
-        usual = task_runners(self.task).get(self.method.model_kind, NETWORK_RUNNER)
+        usual = task_runners(self.task).get(self.method.kind_of_model, NETWORK_RUNNER)
         return RunnerEntry(self.method.runner or usual.location, self.method.scorer or usual.scorer)
 
     @property

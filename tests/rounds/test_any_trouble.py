@@ -124,7 +124,8 @@ def test_a_job_commits_if_it_can_and_else_says_truly_why_not(tmp_path, seed):
         assert job.samples_in_secret or job.quorum() <= len(counted) <= (job.agents.per_round or len(names))
         assert not {troubled.get(agent) for agent in counted} & {"raising", "no data", "not finite"}
     assert not any(record.get("lost_state") for record in run.records)
-    if not (job.samples_in_secret or job.agents.per_round):
+    # Under differential privacy a round takes no more agents than round 0 had, and so may be a sample.
+    if not (job.privacy.is_differential or job.agents.per_round):
         counted = {agent for record in run.records for agent in record["agents"]}
         assert set(names) - counted <= set(re.findall(r"\bs\d\b", run.reason)), run.reason
 

@@ -26,7 +26,7 @@ class Counting(FedAvg):
 
 
 class Forgetful(FedAvg):
-    model_kind = "tallies"
+    kind_of_model = "tallies"
 
 
 @pytest.fixture(autouse=True)

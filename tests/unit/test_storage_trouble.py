@@ -3,6 +3,8 @@
 import asyncio
 import errno
 import itertools
+import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +21,7 @@ from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.runner import Facilities
 from fedge_coordinator.live.scheduler import Scheduler
 from fedge_coordinator.live.spool import Spool
+from fedge_coordinator.store.database import storage_trouble
 
 
 def failing(*_):
@@ -81,3 +84,19 @@ def test_the_tries_of_a_secure_sum_take_the_room_of_one_even_across_restarts(tmp
                 arrival.append(blob.read())
                 arrival.finish()
     assert sorted(path.read_text() for path in tmp_path.iterdir()) == ["3 masked"] * 2 + ["3 unmask"] * 2
+
+
+@pytest.mark.parametrize(
+    ("method", "is_storage"),
+    [
+        (lambda: Path("/no/such/table").read_text(), False),
+        (lambda: Blob.from_file(Path("/no/such/table")), False),
+        (lambda: os.read(-1, 1), False),
+        (lambda: Blob("", 1, Path("/proc/self/mem")).read(), True),
+        (failing, True),
+    ],
+)
+def test_a_plug_in_s_own_trouble_is_not_the_storage_s(method, is_storage):
+    with pytest.raises(OSError, match="Errno") as raised:
+        method()
+    assert bool(storage_trouble(raised.value)) == is_storage

@@ -33,6 +33,7 @@ class Tally:
     coordinator_seconds: float = 0.0
     _rejected: dict[str, tuple[str, Cause]] = field(default_factory=dict)
     _rejected_optional: dict[str, tuple[str, Cause]] = field(default_factory=dict)
+    _tried_again: set[str] = field(default_factory=set)
     _lost_state: set[str] = field(default_factory=set)
 
     def add_exchange(self, ask: Ask, replies: Replies) -> None:
@@ -41,6 +42,7 @@ class Tally:
         if ask.want.is_optional:
             self._rejected_optional |= rejected
         else:
+            self._tried_again.update(reply.agent for reply in replies if reply.agent in self._rejected)
             self._rejected |= rejected
             self._lost_state.update(reply.agent for reply in replies if reply.state_was_lost)
 
@@ -58,7 +60,9 @@ class Tally:
             site = sites.setdefault(evaluation.agent, {"metrics": {}})
             site["test_samples"] = evaluation.samples
             site["metrics"] |= pool_metrics([evaluation])
-        rejected = self._rejected_optional | {a: why for a, why in self._rejected.items() if a not in commit.stamps}
+        # One that left only once its update was safe, as in a secure sum's last step, has cost the round nothing.
+        harmless = commit.stamps.keys() - self._tried_again
+        rejected = self._rejected_optional | {a: why for a, why in self._rejected.items() if a not in harmless}
         record = {
             "round": commit.checkpoint.round,
             "seconds": round(seconds, 6),

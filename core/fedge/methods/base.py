@@ -97,7 +97,7 @@ class Method(Settings):
     # "auto" leaves its transfers as they are.
     coarsest_step: ClassVar[float] = 1 / 16
     # What it trains. The job's task says which runner serves that.
-    model_kind: ClassVar[str] = NETWORKS
+    kind_of_model: ClassVar[str] = NETWORKS
     # For a model that no task knows, each as module:Class: what serves its workers' requests, and what scores its
     # ONNX file on a device.
     runner: ClassVar[str | None] = None
@@ -106,7 +106,7 @@ class Method(Settings):
 
     @property
     def trains_a_network(self) -> bool:
-        return self.model_kind == NETWORKS and not self.runner
+        return self.kind_of_model == NETWORKS and not self.runner
 
     @property
     def fewest_agents(self) -> int:

@@ -12,7 +12,7 @@ _FOR_NETWORKS = {"model": {"private", "fresh"}, "agents": {"max_norm_ratio"}}
 
 
 class Trees(Parameters, Method):
-    model_kind = TREES
+    kind_of_model = TREES
     formats = (*Method.formats, "xgboost")
     # Histograms are always packed, and never rounded.
     coarsest_step = 0
