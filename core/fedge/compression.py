@@ -37,9 +37,9 @@ def codec_for(
         return None
     match job.transfer.compression:
         case "auto" if method.coarsest_step:
-            coarsest = min(method.coarsest_step, _COARSEST_STEP * 2 ** (-fineness / 2))
             share = (*_LAST_SHARES[job.rounds - number :], 1)[0]
-            step = min(coarsest * share, _STEP_FOR_EACH_ROUND * job.rounds)
+            adapted = share * _COARSEST_STEP * 2 ** (-fineness / 2)
+            step = min(adapted, method.coarsest_step, _STEP_FOR_EACH_ROUND * job.rounds)
             is_sampled = job.agents.per_round is not None and direction == "up"
             return {"name": "nearest", "step": min(step, _STEP_WHEN_SAMPLED) if is_sampled else step}
         case "float16":
