@@ -11,7 +11,9 @@ from sqlalchemy import text
 
 from fedge.blob import Blob
 from fedge_coordinator.cluster import credentials
-from fedge_coordinator.store.database import Missing, NotLeading, Outage
+from fedge_coordinator.store import tables
+from fedge_coordinator.store.blobs import Damaged
+from fedge_coordinator.store.database import NotLeading, Outage
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.store.postgres_link import LEASE_SECONDS
 from support.commands import eventually
@@ -48,7 +50,7 @@ def commit(blobs, saved):
 
 def drop(blobs, version):
     with blobs.database.transaction() as connection:
-        dropped = blobs.remove(connection, "job", version)
+        dropped = blobs.remove(connection, "job", tables.blobs.c.version == version)
     blobs.discard(dropped)
 
 
@@ -110,10 +112,10 @@ def test_a_changed_or_missing_object_is_named_and_never_used(connect, services, 
     commit(blobs := connect("leader"), blobs.save("job", 1, MODEL))
     (path,) = services.objects(name)
     services.bucket(name).put(path, bytes(10**5))
-    with pytest.raises(Missing, match="does not match its hash"):
+    with pytest.raises(Damaged, match="does not match its hash"):
         connect("other").get("job", 1)
     services.bucket(name).delete(path)
-    with pytest.raises(Missing, match="is missing from the bucket models"):
+    with pytest.raises(Damaged, match="is missing from the bucket models"):
         connect("other").get("job", 1)
 
 

@@ -135,7 +135,7 @@ def test_a_backup_of_a_cluster_restores_in_place_to_an_empty_database_and_to_the
     fleet.stop(SECOND)
     services.bucket(fleet.database).delete([path for path in services.objects(fleet.database) if "/0-model" in path])
     fleet.command("third", "init", "--host", "x", "--cluster", fleet.folder / FIRST / "cluster.toml")
-    assert "is missing from the bucket" in fleet.command("third", "backup", fleet.folder / "none.tar", status=1).stderr
+    assert "is missing from the bucket" in fleet.command("third", "backup", fleet.folder / "lacking.tar").stderr
     assert "are kept: later" in fleet.command(FIRST, "restore", backup).stdout
     assert list((fleet.folder / FIRST).glob("before-restore-*/from-cluster/fedge.db"))
 

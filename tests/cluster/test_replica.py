@@ -1,6 +1,7 @@
 """While the database holds up the leader, everybody says what is awaited, and afterwards all goes on by itself."""
 
 import socket
+from contextlib import ExitStack
 
 import numpy as np
 import psycopg
@@ -43,8 +44,9 @@ def assert_nobody_leads(fleet, words):
 
 def test_a_synchronous_replica_is_awaited_in_words_and_no_round_is_lost(fleet, services, systemd):
     (fleet.data("a") / "gate-2").touch()
-    with services.configured(synchronous_standby_names="spare"):
+    with ExitStack() as settings:
         with services.replica():
+            settings.enter_context(services.configured(synchronous_standby_names="spare"))
             job = fleet.submit(rounds=3, agents={"min": 1})
             fleet.until_reason(job, "round 2: 0 of 1 updates in; waiting for a, step")
         (fleet.data("a") / "gate-2").unlink()
@@ -58,6 +60,7 @@ def test_a_synchronous_replica_is_awaited_in_words_and_no_round_is_lost(fleet, s
             fleet.roles()
             assert [each["round"] for each in fleet.finish(job)["rounds"]] == [1, 2, 3]
             assert np.all(fleet.weights(job)["weight"] == 3)
+            settings.close()
 
 
 def test_a_command_that_is_first_to_meet_it_says_so_too(fleet, services):
