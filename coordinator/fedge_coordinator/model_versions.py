@@ -44,6 +44,8 @@ class Contents(Settings):
 
     job: str
     round: int
+    # The digest of that round's weights, since a round can be done again. Empty if version 0.1.0 promoted it.
+    source: str = ""
     metrics: dict[str, Any]
     dataset: str
     # The digest and size of each.
@@ -55,6 +57,9 @@ class Contents(Settings):
     kept_rounds: dict[str, int] = {}
     # Who was in its rounds is not known, so each device uses what it kept last.
     sampled_in_secret: bool = False
+
+    def is_made_from(self, job: str, round_number: int, source: str) -> bool:
+        return (self.job, self.round) == (job, round_number) and self.source in ("", source)
 
     @property
     def is_personal(self) -> bool:

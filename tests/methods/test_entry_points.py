@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fedge.method_names import choose_method
+from support.fleet import Fleet
 from support.in_process import Line, Run
 from support.regression import FULL_BATCH, descend, make_sites, mean, w_of
 
@@ -46,3 +47,30 @@ def test_the_example_clips(tmp_path):
 def test_a_name_that_leads_nowhere_is_explained(name, words):
     with pytest.raises(ValueError, match=words):
         choose_method({"name": name})
+
+
+NEEDS_A_FILE = """
+from pathlib import Path
+
+from fedge.methods import FedAvg
+
+
+class Method(FedAvg):
+    def run_round(self, this):
+        Path("/no/such/table").read_text()
+"""
+
+
+@pytest.mark.slow
+def test_a_method_s_own_missing_file_fails_its_job_by_name(tmp_path):
+    (tmp_path / "site" / "needs_a_file.py").write_text(NEEDS_A_FILE)
+    with next((tmp_path / "site").glob("*.dist-info/entry_points.txt")).open("a") as points:
+        points.write("needy = needs_a_file:Method\n")
+    with Fleet(tmp_path) as fleet:
+        fleet.start("coordinator", environment=(installed_here := {"PYTHONPATH": str(tmp_path / "site")}))
+        fleet.enrol("a", {"data": fleet.site("a")})
+        fleet.start("a", environment=installed_here)
+        reason = fleet.finish(fleet.submit(method={"name": "needy"}, agents={"min": 1}), "failed")["reason"]
+        assert "the method needy raised FileNotFoundError" in reason and "/no/such/table" in reason
+        # The traceback is there on purpose.
+        fleet.stop("coordinator"), fleet.processes.pop("coordinator")

@@ -56,6 +56,13 @@ def test_a_damaged_round_is_never_used_and_its_job_goes_on_from_the_one_before(f
     assert [each["round"] for each in fleet.finish(job)["rounds"]] == [1, 2, 3, 4, 5, 6]
     assert np.all(fleet.weights(job)["weight"] == 6) and "is sound" in coordinator(fleet, "verify").stdout
 
+    assert promote(fleet, "redone", 6, job) == 1
+    fleet.site("a", step=2)
+    fleet.fedge("job", "resume", job, "--from-round", "5")
+    fleet.finish(job)
+    fleet.site("a")
+    assert promote(fleet, "redone", 6, job) == 2 and np.all(fleet.weights(job)["weight"] == 7)
+
 
 @pytest.mark.parametrize("name", ["2-model", "2-state.velocity"])
 def test_damage_under_a_running_job_does_not_go_into_the_next_round(fleet, name):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 from sqlalchemy import update
@@ -12,6 +13,7 @@ from fedge_coordinator.store.blobs import Damaged, Key
 from fedge_coordinator.store.jobs import JobStore
 from fedge_coordinator.verification import verify
 from support.commands import run
+from support.disks import fill, small_disk
 from support.stores import LARGE, a_job, add_job, commit, flip, new_installation, noise
 
 
@@ -98,3 +100,14 @@ def test_deleting_gives_the_database_s_room_back(blobs, tmp_path):
     store.delete(jobs[1:], "me")
     assert sum(path.stat().st_size for path in tmp_path.glob("fedge.db*")) < 1.3 * 21 * 60_000
     assert store.blobs(jobs[0].id, 20)["model"].read() == noise(60_000, 20).read()
+
+
+@pytest.mark.slow
+def test_a_job_can_be_deleted_from_a_disk_with_no_room_at_all(tmp_path):
+    with small_disk(tmp_path / "disk"), open_store(new_installation(tmp_path / "disk")) as blobs:
+        store = JobStore(blobs)
+        for job in [store.find(add_job(blobs, size=10**6)) for _ in range(2)]:
+            fill(tmp_path / "disk" / "ballast")
+            store.delete([job], "me")
+            assert shutil.disk_usage(tmp_path / "disk").free > 5 * 10**6
+        assert store.all() == [] and verify(blobs, tmp_path / "disk") == []

@@ -55,14 +55,15 @@ class Rollouts:
             raise BadInput(f"no model {name!r} has been promoted; {advice}")
         return self.models[name]
 
-    async def check_promotion(self, name: str, job: str, round_number: int, policy: RolloutPolicy) -> Version | None:
+    async def check_promotion(
+        self, name: str, job: str, round_number: int, source: str, policy: RolloutPolicy
+    ) -> Version | None:
         """The version that this very promotion has already made, if nothing has replaced or damaged it."""
         versions = self.models.get(name, [])
         newest = next((version for version in reversed(versions) if version.has_files), None)
-        if newest and (newest.contents.job, newest.contents.round, newest.policy) == (job, round_number, policy):
-            is_sound = await in_thread(self._store.is_sound, newest)
-            if is_sound:
-                return newest
+        is_same = newest and newest.policy == policy and newest.contents.is_made_from(job, round_number, source)
+        if newest and is_same and await in_thread(self._store.is_sound, newest):
+            return newest
         if trying := on_trial(versions):
             raise FedgeError(
                 f"canaries are still trying version {trying.number} of {name}; "
@@ -77,7 +78,7 @@ class Rollouts:
     ) -> Version:
         async with self._one_change:
             await self._refresh()
-            if same := await self.check_promotion(name, contents.job, contents.round, policy):
+            if same := await self.check_promotion(name, contents.job, contents.round, contents.source, policy):
                 return same
             earlier = self.models.get(name, [])
             state, number = "canary" if policy.canary else "live", len(earlier) + 1

@@ -33,8 +33,9 @@ async def promote(
     record, blobs = await in_thread(pin_round, coordinator.jobs, stored, which, folder)
     reported = (metric for each in coordinator.jobs.each_record(stored.id) for metric in each["metrics"])
     policy = _policy(job, asked, await in_thread(set, reported))
+    source = blobs["model"].digest
     # Asked before the export too, which may take minutes.
-    if same := await coordinator.rollouts.check_promotion(name, stored.id, record["round"], policy):
+    if same := await coordinator.rollouts.check_promotion(name, stored.id, record["round"], source, policy):
         return same
     metadata = metadata_of(stored, record)
     files = await _files(coordinator, stored, Request("export", record["round"], {"metadata": metadata}), blobs, folder)
@@ -44,6 +45,7 @@ async def promote(
     contents = Contents(
         job=stored.id,
         round=record["round"],
+        source=source,
         metrics=record["metrics"],
         dataset=job.dataset,
         files={key: (blob.digest, blob.size) for key, blob in files.items()},

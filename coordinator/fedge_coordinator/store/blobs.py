@@ -14,19 +14,20 @@ import errno
 import logging
 import os
 import secrets
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
+from sqlalchemy.exc import DBAPIError
 
 from fedge.blob import INLINE_BYTES, Blob
 from fedge.errors import FedgeError
 from fedge.files import make_folder, sync, write_durably
 from fedge_coordinator.store import deletions
-from fedge_coordinator.store.database import Database, Missing
+from fedge_coordinator.store.database import Database, Missing, has_no_room
 from fedge_coordinator.store.holding import Holds
 from fedge_coordinator.store.tables import blobs
 
@@ -119,12 +120,18 @@ class BlobStore:
         self.holds.remove(map(self.path, filter(None, files)))
         self.damaged -= {key for key in list(self.damaged) if not self._exists(key)}
 
-    def free(self, owners: Iterable[str]) -> None:
-        """Once they have been deleted: what they left that no row named, their folders, and the database's room."""
-        for folder in map(self.path, owners):
-            self.discard(f"{folder.name}/{path.name}" for path in folder.glob("*"))
-            with suppress(OSError):
-                folder.rmdir()
+    def delete(self, owners: Collection[str], delete_own_rows: Callable[[Connection], None]) -> None:
+        """All that these owners have, in one transaction with their own rows."""
+        try:
+            dropped = self._delete_rows(owners, delete_own_rows)
+        except DBAPIError as error:
+            if not has_no_room(error):
+                raise
+            # Even deleting takes some room, and only these files can give it.
+            self._empty_folders(owners)
+            dropped = self._delete_rows(owners, delete_own_rows)
+        self.discard(dropped)
+        self._empty_folders(owners)
         self.database.reclaim()
 
     def keys(self) -> list[Key]:
@@ -205,6 +212,18 @@ class BlobStore:
         if file.startswith("/") or ".." in file.split("/"):
             raise Missing(f"the database names a file outside {self.folder}")
         return self.folder / file
+
+    def _delete_rows(self, owners: Collection[str], delete_own_rows: Callable[[Connection], None]) -> list[str | None]:
+        with self.database.in_bulk(), self.database.transaction() as connection:
+            delete_own_rows(connection)
+            deletions.record(connection, owners)
+            return [file for owner in owners for file in self.remove(connection, owner)]
+
+    def _empty_folders(self, owners: Iterable[str]) -> None:
+        for folder in map(self.path, owners):
+            self.holds.remove(folder.glob("*"))
+            with suppress(OSError):
+                folder.rmdir()
 
     def _sound(self, row: Any) -> Blob:
         try:

@@ -62,7 +62,7 @@ class Bucket:
                 hasher.update(memoryview(piece))
                 copy.write(memoryview(piece))
             if hasher.hexdigest() != digest:
-                raise Missing(f"{file} in {self.name} does not match its hash; restore a backup")
+                raise Missing(f"{file} in {self.name} does not match its hash")
 
     def files(self) -> set[str]:
         with self._reporting():
@@ -87,7 +87,7 @@ class Bucket:
             yield
         except (BaseError, FileNotFoundError) as error:
             if wanted and isinstance(error, NotFoundError | FileNotFoundError):
-                raise Missing(f"{wanted} is missing from {self.name}; restore a backup") from None
+                raise Missing(f"{wanted} is missing from {self.name}") from None
             raise Outage(f"{self.name} is failing: {_cause(str(error))}") from None
 
 

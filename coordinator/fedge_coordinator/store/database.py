@@ -5,7 +5,7 @@ import sys
 import time
 import traceback
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,10 @@ class Database(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def in_bulk(self) -> AbstractContextManager[None]:
+        """For statements that may take long."""
+        return nullcontext()
+
     def flaws(self) -> list[str]:
         """What is wrong with its own files, where it is fedge's to look."""
         return []
@@ -92,13 +96,17 @@ def storage_trouble(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, DBAPIError):
         cause = str(error.orig)
-        is_full = getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+        is_full = has_no_room(error)
     elif isinstance(error, OSError) and not is_from_a_plug_in(error):
         cause = error.strerror or str(error)
         is_full = is_disk_full(error)
     else:
         return None
     return "the coordinator's disk is full" if is_full else f"the coordinator's storage is failing ({cause})"
+
+
+def has_no_room(error: DBAPIError) -> bool:
+    return getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
 
 
 def is_from_a_plug_in(error: OSError) -> bool:

@@ -115,7 +115,7 @@ class JobStore:
         if memo.get("best") and memo["best"]["round"] not in self.kept_rounds(stored.id):
             del memo["best"]
         of_the_job = rounds.c.job == stored.id
-        with self._database.transaction() as connection:
+        with self._database.in_bulk(), self._database.transaction() as connection:
             connection.execute(delete(rounds).where(of_the_job, rounds.c.round > done))
             dropped = self._blobs.remove(connection, stored.id, blobs.c.version > done)
             ledger.rewind(connection, stored.id, done)
@@ -134,16 +134,14 @@ class JobStore:
 
     def delete(self, chosen: Sequence[StoredJob], who: str) -> None:
         """None may be running. Their privacy accounts stay."""
-        dropped: list[str | None] = []
-        with self._database.transaction() as connection:
+
+        def delete_rows(connection: Connection) -> None:
             for stored in chosen:
-                dropped += self._blobs.remove(connection, stored.id)
                 for column in (rounds.c.job, logs.c.job, jobs.c.id):
                     connection.execute(delete(column.table).where(column == stored.id))
                 write_audit(connection, who, "job delete", stored.id, stored.name)
-            deletions.record(connection, [stored.id for stored in chosen])
-        self._blobs.discard(dropped)
-        self._blobs.free(stored.id for stored in chosen)
+
+        self._blobs.delete([stored.id for stored in chosen], delete_rows)
 
     def was_deleted(self, job_id: str) -> bool:
         return deletions.time_of(self._database, job_id) is not None

@@ -46,13 +46,13 @@ class RegistryStore:
 
     def delete(self, of_one_model: Sequence[Version], who: str) -> None:
         name = of_one_model[0].name
-        with self._database.transaction() as connection:
+
+        def delete_rows(connection: Connection) -> None:
             connection.execute(delete(versions).where(versions.c.name == name))
-            dropped = self._blobs.remove(connection, owner_of(name))
-            deletions.record(connection, [owner_of(name), *(version.id for version in of_one_model)])
+            deletions.record(connection, [version.id for version in of_one_model])
             write_audit(connection, who, "model delete", name, count(len(of_one_model), "version"))
-        self._blobs.discard(dropped)
-        self._blobs.free([owner_of(name)])
+
+        self._blobs.delete([owner_of(name)], delete_rows)
 
     def add(self, version: Version, files: Mapping[str, Blob], retired: Sequence[Version], entry: Entry) -> None:
         saved = self._blobs.save(owner_of(version.name), version.number, files)

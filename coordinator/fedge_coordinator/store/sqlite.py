@@ -15,6 +15,7 @@ from fedge_coordinator.store import tables
 from fedge_coordinator.store.database import Database
 
 FILE_NAME = "fedge.db"
+_BUSY_SECONDS = 30
 
 
 class NoDatabase(FedgeError):
@@ -29,7 +30,7 @@ class Sqlite(Database):
         # Asked before SQLite is, which deletes the journal that lies beside an empty file.
         elif not (path.exists() and path.stat().st_size):
             raise NoDatabase(f"{path} is {'empty' if path.exists() else 'missing'}")
-        self._engine = create_engine(URL.create("sqlite", database=str(path)), connect_args={"timeout": 30})
+        self._engine = create_engine(URL.create("sqlite", database=str(path)), connect_args={"timeout": _BUSY_SECONDS})
         # SQLite would make a second writer sleep and poll.
         self._one_writer = threading.Lock()
         event.listen(self._engine, "connect", _make_durable)
@@ -68,12 +69,15 @@ class Sqlite(Database):
         """Only once a quarter is free, since the whole file is written anew. With no room for that, it stays."""
         with self._one_writer, self._engine.connect() as connection, suppress(OperationalError):
             free = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
-            if 4 * free >= connection.exec_driver_sql("PRAGMA page_count").scalar_one():
-                connection.exec_driver_sql("VACUUM")
-            # A backup may be reading for long, and rounds must not wait for that.
-            connection.exec_driver_sql("PRAGMA busy_timeout=1000")
-            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()
-            connection.invalidate()
+            if 4 * free < connection.exec_driver_sql("PRAGMA page_count").scalar_one():
+                return
+            connection.exec_driver_sql("VACUUM")
+            # The journal now holds the whole file. A backup may be reading it, and rounds must not wait for that.
+            connection.exec_driver_sql("PRAGMA busy_timeout=500")
+            try:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout={_BUSY_SECONDS * 1000}")
 
     def _check_is_ours(self, path: Path) -> None:
         try:
