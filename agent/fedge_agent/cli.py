@@ -128,7 +128,8 @@ def renew(state_dir: StateDir = None, config_file: ConfigFile = None, as_json: A
 
     folder = _joined(state_dir)
     settings, path = config.load(config_file or folder / config.FILE_NAME), folder / config.IDENTITY_FILE
-    renewed = enrol.renew(Identity.load(path), path, settings.coordinator, settings.proxy)
+    with Identity.locked(path) as identity:
+        renewed = enrol.renew(identity, path, settings.coordinator, settings.proxy)
     if as_json:
         print(json.dumps({"expires": renewed.subject.expires}))
 

@@ -14,6 +14,7 @@ from fedge.daemon.threads import in_thread
 from fedge.errors import FedgeError
 from fedge.link.channel import client_options, credentials
 from fedge.link.identity import Identity
+from fedge.link.refusals import Refusal, refusal_in
 from fedge.link.transfer import Arrival, Corrupt, Pacer, read_reply
 from fedge.v1 import fleet_pb2 as pb
 from fedge.v1.fleet_pb2_grpc import FleetServiceStub
@@ -31,11 +32,13 @@ OnBytes = Callable[[str, int, float], None]
 
 
 class LinkLost(Exception):
-    """`code` and `str()` are the coordinator's reason, if it gave one."""
+    """`code`, `str()` and `refusal` are the coordinator's reason, if it gave one."""
 
-    def __init__(self, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE, details: str = "") -> None:
+    def __init__(
+        self, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE, details: str = "", refusal: Refusal | None = None
+    ) -> None:
         super().__init__(details)
-        self.code = code
+        self.code, self.refusal = code, refusal
 
 
 class TooLate(Exception):
@@ -171,7 +174,7 @@ class Connection:
         except _CALL_ENDED:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            lost = LinkLost(await call.code(), await call.details()) if call.done() else LinkLost()
+            lost = await _cause_of_end(call) if call.done() else LinkLost()
             if lost.code == grpc.StatusCode.DATA_LOSS:
                 raise Corrupt(str(lost)) from None
             # With a full disk, the coordinator pauses the job and asks again later.
@@ -183,3 +186,7 @@ class Connection:
     def _lose(self, cause: LinkLost) -> None:
         if not self.lost.done():
             self.lost.set_result(cause)
+
+
+async def _cause_of_end(call: Any) -> LinkLost:
+    return LinkLost(await call.code(), await call.details(), refusal_in(await call.trailing_metadata()))

@@ -47,7 +47,7 @@ class Agent:
         self._uplink = Uplink(state_dir, config_file, lambda: self._config, self._standing, self._take)
         self._workers = Workers(state_dir, self._uplink.identity.subject.name, self._take_output)
         self._assignments: Assignments = Assignments(
-            state_dir, lambda: self._config, self._limits, self._workers, lambda: self._uplink.identity
+            state_dir, lambda: self._config, self._limits, self._workers, self._uplink.identity_among_peers
         )
         self._models = ModelSync(
             Resources(state_dir, lambda: self._config, self._limits, self._workers, self._assignments.turn)
@@ -63,6 +63,7 @@ class Agent:
                 group.create_task(self._uplink.keep_certificate_fresh())
                 group.create_task(self._do_chores())
                 group.create_task(self._models.run())
+                group.create_task(self._free_disk_once_deleted())
                 group.create_task(serve_status(self._state_dir, self._status))
                 group.create_task(report_to_systemd(self._doing))
         finally:
@@ -75,6 +76,16 @@ class Agent:
             self._models.hear_of_change(connection)
         else:
             self._assignments.take(connection, message)
+
+    async def _free_disk_once_deleted(self) -> None:
+        await self._uplink.until_deleted()
+        try:
+            await self._assignments.forget_all()
+            await self._models.forget_all()
+        except OSError as error:
+            log.error("this agent has been deleted, but its files could not all be removed: %s", error)
+        else:
+            log.warning("this agent has been deleted, so its work, kept state and models have been removed")
 
     async def _do_chores(self) -> None:
         while True:

@@ -8,6 +8,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from fedge.link.diagnose import diagnose_all
 from fedge.link.finding import find_coordinator
 from fedge.link.identity import Identity
 from fedge.link.obstacles import OF_THE_NETWORK, Unreachable
+from fedge.link.refusals import Refusal
 from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_agent import metrics
@@ -51,6 +53,8 @@ class Uplink:
         self._config, self._standing, self._on_message = config, standing, on_message
         self._announced, self._boot = pb.Standing(), secrets.token_hex(8)
         self._redial = asyncio.Event()
+        # During a rotation, the roots as the coordinator gave them before this agent had renewed.
+        self._told_roots = ""
         # Of a cluster: how long its leader has promised to be silent at most.
         self._promised, self._heard_at = math.inf, 0.0
         self._successor: str | None = None
@@ -59,6 +63,13 @@ class Uplink:
     @property
     def identity(self) -> Identity:
         return self._renewal.identity
+
+    def identity_among_peers(self) -> Identity:
+        """Peers that have renewed sooner sign under a root that this agent's file does not have yet."""
+        return replace(self.identity, roots=self._told_roots) if self._told_roots else self.identity
+
+    async def until_deleted(self) -> None:
+        await self._renewal.deleted.wait()
 
     def send(self, message: pb.AgentMessage) -> None:
         """For what is of no use later. It is dropped while the link is down or far behind."""
@@ -78,6 +89,7 @@ class Uplink:
         try:
             while True:
                 self._redial.clear()
+                self._renewal.catch_up()
                 addresses, successor, self._successor = self._addresses(), self._successor, None
                 address = successor or (await self._find(addresses) if len(addresses) > 1 else addresses[0])
                 started = time.monotonic()
@@ -183,6 +195,7 @@ class Uplink:
         metrics.CONNECTIONS.inc()
         self.problem, self._is_unexplained = "", False
         self.clock.set(welcome.time)
+        self._told_roots, self._renewal.is_suspended = welcome.roots, False
         if connection.identity.certificate == self.identity.certificate:
             self._renewal.is_urgent = welcome.roots_digest != Blob.of(self.identity.roots.encode()).digest
 
@@ -190,6 +203,9 @@ class Uplink:
         """Note why the connection failed, and return the longest wait that suits that."""
         problem, longest = f"lost the connection to {address}", UNREACHABLE_SECONDS
         was_unexplained, self._is_unexplained = self._is_unexplained, False
+        self._renewal.is_suspended = lost.refusal == Refusal.SUPERSEDED
+        if lost.refusal == Refusal.DELETED:
+            self._renewal.deleted.set()
         if lost.code not in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
             problem = f"the coordinator closed the connection: {lost}"
             longest = REVOKED_SECONDS if lost.code == StatusCode.PERMISSION_DENIED else longest

@@ -18,7 +18,7 @@ _FINER_METRICS = {"precision", "recall", "ks"}
 
 
 def headline(job: View) -> str:
-    return f"{job['name']} ({job['id']}) is {job['state']}: {job['reason']}"
+    return f"{job['name']} ({job['id']}) is {job['state']}: {text.one_line(job['reason'])}"
 
 
 def describe(job: View, shown_rounds: int = SHOWN_ROUNDS) -> str:
@@ -62,7 +62,7 @@ def _drowned(job: View) -> list[str]:
 
 def _resting(job: View) -> list[str]:
     resting = job.get("resting", [])
-    lines = [f"{each['agent']} is resting: {each['reason']}" for each in resting[:SHOWN_ROUNDS]]
+    lines = [f"{each['agent']} is resting: {text.one_line(each['reason'])}" for each in resting[:SHOWN_ROUNDS]]
     return lines + ([f"{len(resting)} agents rest in all; see `fedge agent list`"] if resting[SHOWN_ROUNDS:] else [])
 
 
@@ -109,7 +109,7 @@ def _rounds(job: View, most: int) -> str:
 
 
 def _went_without(number: int, agent: str, reason: str) -> str:
-    return f"round {number} went without {agent}: {reason}"
+    return f"round {number} went without {agent}: {text.one_line(reason)}"
 
 
 def _append(views: Iterable[View]) -> View:

@@ -44,7 +44,7 @@ def headline(model: View, number: int) -> str:
     version = model["versions"][number - 1]
     phrases = {"canary": "is with its canaries", "rolled_back": "was rolled back"}
     state = phrases.get(version["state"], f"is {version['state']}")
-    line = f"{model['name']} version {number} {state}: {version['reason']}"
+    line = f"{model['name']} version {number} {state}: {text.one_line(version['reason'])}"
     return f"{line}\n{progress(version)}" if version["state"] == "live" else line
 
 
@@ -55,7 +55,8 @@ def progress(version: View) -> str:
 
 def summary(model: View, number: int) -> str:
     troubles = model["versions"][number - 1]["troubles"]
-    return "\n".join([headline(model, number), *(f"{t['name']}: {t['state']}: {t['reason']}" for t in troubles)])
+    lines = (text.one_line(f"{each['name']}: {each['state']}: {each['reason']}") for each in troubles)
+    return "\n".join([headline(model, number), *lines])
 
 
 def has_succeeded(version: View) -> bool:

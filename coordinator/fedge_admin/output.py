@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from fedge.text import printable
+from fedge.text import one_line, printable
 
 
 def emit(value: Any, as_json: bool, for_people: Callable[[Any], str]) -> None:
@@ -20,7 +20,8 @@ def note(text: str) -> None:
 def table(rows: Sequence[Mapping[str, Any]], columns: Iterable[str], if_empty: str = "") -> str:
     """Plain columns, which grep and awk can read too."""
     names = list(columns)
-    lines = [[name.upper().replace("_", " ") for name in names], *([cell(row.get(n)) for n in names] for row in rows)]
+    headings = [cell(name.upper().replace("_", " ")) for name in names]
+    lines = [headings, *([cell(row.get(name)) for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     aligned = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
     return "\n".join(aligned) if rows else if_empty
@@ -38,4 +39,4 @@ def cell(value: Any) -> str:
         value = ", ".join(map(cell, value))
     if isinstance(value, float):
         return f"{value:.4g}"
-    return "-" if value in (None, "") else " ".join(str(value).split())
+    return "-" if value in (None, "") else one_line(str(value))

@@ -10,9 +10,8 @@ from wsgiref.simple_server import WSGIServer
 
 from fedge.daemon.service import report_to_systemd
 from fedge.daemon.threads import in_thread
-from fedge.errors import FedgeError
 from fedge.text import count
-from fedge_coordinator import config, metrics
+from fedge_coordinator import metrics
 from fedge_coordinator.cluster import credentials
 from fedge_coordinator.cluster.leadership import Leadership
 from fedge_coordinator.cluster.pulse import send_pulses
@@ -23,7 +22,7 @@ from fedge_coordinator.role import Role
 from fedge_coordinator.services.ports import Ports
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import storage_trouble
-from fedge_coordinator.trust import authority
+from fedge_coordinator.trust.refusals import TurnedAway
 from fedge_coordinator.trust.server_certificate import ServerCertificate
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ async def run_coordinator(state_dir: Path, metrics_server: WSGIServer | None) ->
         try:
             await coordinator.start()
             await daemon.ports.listen()
-            loop.add_signal_handler(signal.SIGHUP, daemon.forget_file_versions)
+            loop.add_signal_handler(signal.SIGHUP, daemon.reload)
             role.lead(blobs.database, daemon.status)
             await daemon.do_chores()
         finally:
@@ -77,20 +76,20 @@ class Daemon:
         self._coordinator, self._registrar = coordinator, coordinator.registrar
         self._certificate = ServerCertificate(self._registrar)
         self.ports = Ports(coordinator, self._certificate)
-        self._file_versions: list[tuple[int, int]] = []
+        self._roots, self._registrar.on_reload = self._registrar.authority.roots, self._follow_settings
         self._gauges_due = 0.0
 
     def status(self) -> str:
         agents, jobs = len(self._coordinator.fleet.sessions), len(self._coordinator.scheduler.runners)
         return f"{count(agents, 'agent')} online, {count(jobs, 'job')} running"
 
-    def forget_file_versions(self) -> None:
-        self._file_versions = []
+    def reload(self) -> None:
+        self._registrar.follow_files(even_if_unchanged=True)
 
     async def do_chores(self) -> None:
         fleet = self._coordinator.fleet
         while True:
-            self._reload_if_changed()
+            self._registrar.follow_files()
             self._certificate.refresh()
             await self.ports.listen()
             fleet.settle()
@@ -98,7 +97,7 @@ class Daemon:
                 await fleet.save_presence()
                 await self._coordinator.job_log.save()
                 if time.monotonic() > self._gauges_due:
-                    self._close_expired_sessions()
+                    self._close_outdated_sessions()
                     self._gauges_due = time.monotonic() + _GAUGE_SECONDS
                     await set_gauges(self._coordinator, self._certificate)
                 await self._coordinator.rollouts.tend()
@@ -116,22 +115,18 @@ class Daemon:
         await self._coordinator.scheduler.close()
         await asyncio.gather(self._coordinator.job_log.save(), return_exceptions=True)
 
-    def _reload_if_changed(self) -> None:
-        """`add-host` and `rotate-ca` only write files; this is how they reach a running coordinator."""
-        try:
-            files = [(self._coordinator.state_dir / name).stat() for name in (config.FILE_NAME, authority.FILE_NAME)]
-            before, self._file_versions = self._file_versions, [(file.st_ino, file.st_ctime_ns) for file in files]
-            if before != self._file_versions:
-                root = self._registrar.authority.root
-                self._registrar.reload()
-                if root != self._registrar.authority.root:
-                    # Each agent learns of the new root from its next Welcome.
-                    for session in list(self._coordinator.fleet.sessions.values()):
-                        self._coordinator.fleet.close(session, "the certificate authority has a new root")
-        except (FedgeError, OSError) as error:
-            log.error("keeping the settings as they were: %s", error)
+    def _follow_settings(self) -> None:
+        self._certificate.refresh()
+        before, self._roots = self._roots, self._registrar.authority.roots
+        if before != self._roots:
+            # Each agent learns of them from its next Welcome.
+            for session in list(self._coordinator.fleet.sessions.values()):
+                self._coordinator.fleet.close(session, "the certificate authority's roots have changed")
 
-    def _close_expired_sessions(self) -> None:
-        fleet, now = self._coordinator.fleet, time.time()
-        for session in [session for session in fleet.sessions.values() if session.subject.expires < now]:
-            fleet.close(session, "its certificate expired")
+    def _close_outdated_sessions(self) -> None:
+        fleet = self._coordinator.fleet
+        for session in list(fleet.sessions.values()):
+            try:
+                self._registrar.check(session.subject)
+            except TurnedAway as refusal:
+                fleet.close(session, f"its certificate no longer counts ({refusal.code})")

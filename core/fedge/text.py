@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from fedge.errors import BadInput
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,62}")
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|min|m|h|d) ?")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -25,6 +25,11 @@ def check_name(name: str) -> str:
 def printable(text: str) -> str:
     """Spell out control characters, so that someone else's text cannot drive a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    """Someone else's text as a part of our line. It can neither start another, nor pad itself onto the next row."""
+    return printable(" ".join(text.split()))
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -25,6 +25,7 @@ from support.scripted import ScriptedAgent, open_channel, refusal, update
 VIEWER = {"ListJobs", "ShowJob", "WatchJob", "ReadLogs", "ListModels", "ShowModel", "ListAgents"}
 OPERATOR = VIEWER | {"SubmitJob", "PauseJob", "ResumeJob", "AbortJob", "ExportModel", "PromoteModel", "RollBackModel"}
 ADMIN = OPERATOR | {"ListPeople", "RevokeMember", "CreateToken", "ListTokens", "RevokeToken", "ReadAudit"}
+ADMIN |= {"DeleteAgent"}
 AGENT = {"Connect", "Download", "Upload", "Ping", "Sync", "Fetch"}
 ALLOWED = {"agent": AGENT, "viewer": VIEWER, "operator": OPERATOR, "admin": ADMIN}
 

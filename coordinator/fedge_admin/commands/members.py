@@ -10,38 +10,56 @@ from fedge import text
 from fedge.command import AsJson, TokenArgument, new_app
 from fedge.errors import BadInput
 from fedge.files import make_folder
-from fedge_admin.commands.remote import connect
+from fedge_admin.commands.remote import Yes, confirm_deletion, connect
 from fedge_admin.output import emit, fields, note, table
 from fedge_admin.profile import ProfileOption, profile_path
 
 AgentName = Annotated[str, typer.Argument(metavar="NAME", help="As `fedge agent list` shows it.")]
 PersonName = Annotated[str, typer.Argument(metavar="NAME", help="As `fedge person list` shows it.")]
 
-agents = new_app("List and revoke devices.")
+agents = new_app("List, revoke and delete devices.")
 people = new_app("List and revoke people.")
 tokens = new_app("Make, list and revoke join tokens.")
 
 
 @agents.command("list")
 def list_agents(as_json: AsJson = False, _: ProfileOption = None) -> None:
-    """Every device, and why it sits out or rests if it does."""
+    """Every device, why it sits out or rests if it does, and whether another has the same identity."""
+    known = connect().call("ListAgents")
     columns = ["name", "state", "datasets", "labels", "last_seen", "sits_out", "resting"]
-    emit(connect().call("ListAgents"), as_json, lambda rows: table(rows, columns, "No agents yet: fedge token create"))
+    columns += ["clash"] if any(agent.get("clash") for agent in known) else []
+    emit(known, as_json, lambda rows: table(rows, columns, "No agents yet: fedge token create"))
 
 
 @agents.command("show")
 def show_agent(name: AgentName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """All that the coordinator knows of a device."""
-    known = {agent["name"]: agent for agent in connect().call("ListAgents")}
-    if name not in known:
-        raise BadInput(f"there is no agent {name!r}; {text.suggest(name, known)}")
-    emit(known[name], as_json, fields)
+    emit(_find_agent(name), as_json, fields)
 
 
 @agents.command("revoke")
 def revoke_agent(name: AgentName, as_json: AsJson = False, _: ProfileOption = None) -> None:
     """Shut a device out at once, and drop any update of its that is not committed yet."""
     emit(connect().call("RevokeMember", name=name, is_agent=True), as_json, lambda _: f"Revoked {name}.")
+
+
+@agents.command("delete")
+def delete_agent(name: AgentName, yes: Yes = False, as_json: AsJson = False, _: ProfileOption = None) -> None:
+    """Revoke a device, stop listing it, and have it remove its models and all that it keeps for jobs."""
+    if not yes:
+        confirm_deletion(
+            f"This revokes and deletes the agent {name}, which is {_find_agent(name)['state']}. When the device next "
+            "connects, it removes its promoted models, even one that is in use, its unfinished work, and what it keeps "
+            "for jobs, private tensors included. Its data, agent.toml and privacy account stay."
+        )
+    emit(connect().call("DeleteAgent", name=name), as_json, lambda _: f"Deleted {name}.")
+
+
+def _find_agent(name: str) -> dict[str, Any]:
+    known = {agent["name"]: agent for agent in connect().call("ListAgents")}
+    if name not in known:
+        raise BadInput(f"there is no agent {name!r}; {text.suggest(name, known)}")
+    return dict(known[name])
 
 
 @people.command("list")

@@ -12,9 +12,11 @@ from fedge.errors import FedgeError
 from fedge.exchange.reply import Cause, Replies, Reply
 from fedge.exchange.script import Ask
 from fedge.exchange.who import Buffer, SecretDraw
+from fedge.exchange.work import MASKING
 from fedge.text import count, listing
 from fedge.v1 import fleet_pb2 as pb
 from fedge_coordinator.live.assignments import MAX_BYTES_IN_MEMORY, Assignments, JobContext
+from fedge_coordinator.live.job_log import source_of
 from fedge_coordinator.live.session import Session
 from fedge_coordinator.rounds import events
 from fedge_coordinator.rounds.machine import machine_for
@@ -27,6 +29,7 @@ _STATE_LOST = (
     "what it had kept was lost, damaged or from another round; its readable private tensors go on, "
     "and its controls, momentum and residuals start again"
 )
+_MUST_RENEW = "until it has renewed its certificate under the new root"
 _NOBODY = "no agent is online: start `fedge-agent run` on the devices, or see `fedge agent list`"
 
 
@@ -60,8 +63,8 @@ class Exchange:
         self._unfinished: set[str] = set()
         self._held: dict[str, tuple[pb.Result, Blob]] = {}
         self._already_asked: set[str] = set()
-        # Which start of each agent holds its assignment.
-        self._boots: dict[str, str] = {}
+        # The starts of each agent that were given its assignment.
+        self._boots: dict[str, tuple[str, ...]] = {}
 
     def candidates(self) -> list[str]:
         return [name for name, session in self._fleet.sessions.items() if not self._why_not(session)]
@@ -110,7 +113,7 @@ class Exchange:
 
     def welcome(self, session: Session) -> None:
         if self.gather.awaits(session.name) or session.name in self._unfinished:
-            has_restarted = self._boots.get(session.name, session.boot) != session.boot
+            has_restarted = session.boot not in self._boots.get(session.name, (session.boot,))
             self.feed((events.Restarted if has_restarted else events.Alive)(session.name))
         # Asked again, since one restart too many ends the wait for it.
         if self.gather.awaits(session.name) or session.name in self._unfinished:
@@ -185,14 +188,14 @@ class Exchange:
                     self._assign(self._fleet.sessions[agent])
             case events.Reject(agent, reason):
                 if not isinstance(self.ask.who, SecretDraw):
-                    self.context.log(agent, reason)
+                    self.context.log(source_of(agent), reason)
                 self._withdraw(agent, reason)
             case events.GiveUp(reason):
                 self.fail(FedgeError(reason))
             case events.Close(replies):
                 self._outcome.set_result(replies)
                 for reply in (reply for reply in replies if reply.state_was_lost):
-                    self.context.log(reply.agent, _STATE_LOST)
+                    self.context.log(source_of(reply.agent), _STATE_LOST)
                 if isinstance(self.ask.who, Buffer):
                     self._unfinished = set(replies.unfinished)
                     self.context.spool.unfinished = {a: self.assignments.id_of(a) for a in replies.unfinished}
@@ -201,15 +204,19 @@ class Exchange:
                     self._fleet.close(self._fleet.sessions[agent], "it went silent")
 
     def _assign(self, session: Session) -> None:
-        self._boots[session.name] = session.boot
-        self._fleet.send(session.name, self.assignments.message(session))
+        if session.boot not in (boots := self._boots.get(session.name, ())):
+            self._boots[session.name] = (*boots, session.boot)
+        # It would fail this step. It is sent it when it comes back with a new certificate.
+        if not (session.lacks_new_root and self.ask.work.kind == MASKING):
+            self._fleet.send(session.name, self.assignments.message(session))
 
     def _why_not(self, session: Session) -> str:
         return self._why_not_selected(session) or self._why_it_sits_out(session)
 
     def _why_it_sits_out(self, session: Session) -> str:
         """Of an agent that the job selects."""
-        sits_out = session.standing.sits_out
+        must_renew = session.lacks_new_root and self.context.job.privacy.secure_aggregation
+        sits_out = session.standing.sits_out or (_MUST_RENEW if must_renew else "")
         return f"sitting out ({sits_out})" if sits_out and not self._why_not_selected(session) else ""
 
     def _why_not_selected(self, session: Session) -> str:

@@ -16,6 +16,11 @@ MAX_LINE = 4096
 _MAX_UNSAVED_LINES = 2000
 
 
+def source_of(agent: str) -> str:
+    """An agent may have any name, and must not speak as the coordinator."""
+    return f"agent {agent}" if agent.lower() == "coordinator" else agent
+
+
 class JobLog:
     def __init__(self, store: JobStore) -> None:
         self._store = store

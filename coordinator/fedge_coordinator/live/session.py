@@ -16,6 +16,12 @@ class Session:
     version: str
     # Another for each start of the agent.
     boot: str = ""
+    # The far end of its connection, which its transfers share.
+    link: str = ""
+    # On the fleet's clock. Until then, the agent that it replaced may yet come back.
+    counts_from: float = 0.0
+    # An agent of version 0.1.0 learns of a new root only by renewing, and until then cannot check its peers' keys.
+    lacks_new_root: bool = False
     # Ends with a string, the reason for closing.
     outbox: asyncio.Queue[CoordinatorMessage | str] = field(default_factory=asyncio.Queue)
     # Digests of the small blobs that went inline lately, and so need not again.

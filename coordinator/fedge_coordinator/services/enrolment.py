@@ -10,7 +10,7 @@ from fedge.daemon.threads import in_thread
 from fedge.v1.enrolment_pb2 import Certificate, JoinRequest, RenewRequest
 from fedge_coordinator import metrics
 from fedge_coordinator.coordinator import Coordinator
-from fedge_coordinator.services.access import Context, Service, report
+from fedge_coordinator.services.access import Context, Service, note_any_clash, report
 
 # For each address: 50 requests a second, after a first 200. A refused one counts as ten.
 _RATE, _BURST, _REFUSAL_COST = 50.0, 200.0, 10
@@ -54,11 +54,13 @@ class EnrolmentService(Service):
             metrics.ENROLMENTS.labels("limited").inc()
             await context.abort(StatusCode.RESOURCE_EXHAUSTED, "too many enrolments from this address; wait a little")
         self._limit.charge(address, 1, time.monotonic())
+        self._coordinator.registrar.follow_files()
         try:
             certificate = await in_thread(certify)
         except Exception as error:
             metrics.ENROLMENTS.labels("refused").inc()
             self._limit.charge(address, _REFUSAL_COST - 1, time.monotonic())
+            note_any_clash(self._coordinator, error)
             await report(error, context)
         metrics.ENROLMENTS.labels("issued").inc()
         return Certificate(certificate=certificate, roots=self._coordinator.registrar.authority.roots)

@@ -18,10 +18,14 @@ from fedge.v1 import PROTOCOL
 from fedge.v1 import fleet_pb2 as pb
 from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.live.exchange import Exchange
+from fedge_coordinator.live.fleet import TakenOver
+from fedge_coordinator.live.job_log import source_of
 from fedge_coordinator.live.session import Session
 from fedge_coordinator.rounds.events import Alive, Declined, Failed
-from fedge_coordinator.services.access import Context, Service, allow, read
+from fedge_coordinator.services.access import Context, Service, admit, allow, read
+from fedge_coordinator.store.database import NotLeading
 from fedge_coordinator.store.members import AGENT
+from fedge_coordinator.trust.refusals import TurnedAway
 
 _MAX_STANDING_BYTES = 8192
 _MAX_RESULT_FIELDS_BYTES = 8192
@@ -37,16 +41,14 @@ class FleetService(Service):
         self._write_turns = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._uploads: dict[tuple[str, str], asyncio.Task[Any]] = {}
 
-    @allow(AGENT)
+    @allow(AGENT, on_any_link=True)
     async def Connect(self, _: object, context: Context, caller: Subject) -> None:
         with self._counted(caller):
             first = await read(context)
             if not first or not first.hello.protocol or first.ByteSize() > _MAX_STANDING_BYTES:
                 raise BadInput(f"a stream starts with a Hello of at most {_MAX_STANDING_BYTES} bytes")
-            self._coordinator.registrar.check(caller)
-            session = Session(caller, first.hello.standing, first.hello.version, first.hello.boot)
-            session.outbox.put_nowait(self._welcome())
-            self._fleet.open(session)
+            session = Session(caller, first.hello.standing, first.hello.version, first.hello.boot, context.peer())
+            await self._open(session)
             self._coordinator.rollouts.greet(session.name)
             listening = asyncio.create_task(self._listen(session, context))
             try:
@@ -57,7 +59,10 @@ class FleetService(Service):
             finally:
                 listening.cancel()
                 self._fleet.close(session, "its connection ended")
-        self._coordinator.registrar.check(caller)
+        # A stream that its own renewal has replaced is superseded too, but that is no clash.
+        if ban := self._coordinator.registrar.ban_of(caller):
+            raise ban
+        self._coordinator.database.check_leading()
         await context.abort(StatusCode.ABORTED, message)
 
     @allow(AGENT)
@@ -87,6 +92,7 @@ class FleetService(Service):
             self._uploads[key] = this_call
             try:
                 payload = await self._receive(result, caller, context)
+                await self._fleet.until_it_counts(caller, context.peer())
                 await self._fleet.deliver(caller.name, result, payload)
             except Corrupt as error:
                 await context.abort(StatusCode.DATA_LOSS, str(error))
@@ -96,9 +102,16 @@ class FleetService(Service):
             finally:
                 del self._uploads[key]
 
-    @allow(AGENT)
+    @allow(AGENT, on_any_link=True)
     async def Ping(self, _: pb.PingRequest, context: Context, caller: Subject) -> pb.Welcome:
-        return self._welcome().welcome
+        return self._welcome(caller)
+
+    async def _open(self, session: Session) -> None:
+        registrar, caller = self._coordinator.registrar, session.subject
+        self._fleet.check_may_open(session)
+        await admit(registrar, caller)
+        session.lacks_new_root = registrar.authority.is_of_old_root(caller) and not session.boot
+        self._fleet.open(session, lambda: self._welcome(caller))
 
     async def _write(self, message: pb.CoordinatorMessage, context: Context) -> None:
         """gRPC copies a message twice, so a large cohort is written to in turns. A slow link gives up its turn."""
@@ -127,7 +140,6 @@ class FleetService(Service):
 
     async def _still_awaiting(self, assignment: str, caller: Subject, context: Context) -> Exchange:
         """Checked for each chunk, which is also a sign of life."""
-        self._coordinator.registrar.check(caller)
         if not (exchange := self._fleet.awaiting(assignment, caller.name)):
             await context.abort(StatusCode.NOT_FOUND, "no such assignment is open for this agent")
         exchange.feed(Alive(caller.name))
@@ -139,17 +151,23 @@ class FleetService(Service):
             return False
         return exchange.admit(agent, result)
 
-    def _welcome(self) -> pb.CoordinatorMessage:
-        roots = Blob.of(self._coordinator.registrar.authority.roots.encode()).digest
-        jobs = self._coordinator.scheduler.unfinished
-        return pb.CoordinatorMessage(
-            welcome=pb.Welcome(protocol=PROTOCOL, time=time.time(), jobs=jobs, roots_digest=roots)
+    def _welcome(self, caller: Subject) -> pb.Welcome:
+        authority = self._coordinator.registrar.authority
+        return pb.Welcome(
+            protocol=PROTOCOL,
+            time=time.time(),
+            jobs=self._coordinator.scheduler.unfinished,
+            roots_digest="" if self._fleet.clashes.must_renew(caller) else Blob.of(authority.roots.encode()).digest,
+            roots=authority.roots if authority.is_of_old_root(caller) else "",
         )
 
     async def _listen(self, session: Session, context: Context) -> None:
         try:
             while (message := await read(context)) and self._fleet.is_open(session):
-                match message.WhichOneof("kind"):
+                kind = message.WhichOneof("kind")
+                if kind in ("result", "failure", "log"):
+                    await self._fleet.until_it_counts(session.subject, session.link)
+                match kind:
                     case "result":
                         await self._take_result(session.name, message.result)
                     case "heartbeat":
@@ -162,6 +180,8 @@ class FleetService(Service):
                     case "log":
                         self._take_log(session.name, message.log)
                 del message
+        except (TurnedAway, TakenOver, NotLeading) as error:
+            self._fleet.close(session, str(error))
         finally:
             self._fleet.close(session, "its connection ended")
 
@@ -196,4 +216,4 @@ class FleetService(Service):
         if not runner or runner.job.samples_in_secret:
             return
         if runner.job.dataset in self._fleet.sessions[agent].standing.datasets:
-            self._coordinator.job_log.add_output(log.job, agent, log.text)
+            self._coordinator.job_log.add_output(log.job, source_of(agent), log.text)

@@ -1,26 +1,27 @@
 """Agents, people, tokens and the audit log as `fedge --json` prints them. These read the store, so they block."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from fedge.text import timestamp
 from fedge_coordinator.coordinator import Coordinator
+from fedge_coordinator.live.fleet import CLASH
 from fedge_coordinator.services.views import View
-from fedge_coordinator.store.members import AGENT, Member
+from fedge_coordinator.store.members import Member
 
 
-def agents(coordinator: Coordinator, resting: Mapping[str, Mapping[str, str]]) -> list[View]:
-    """`resting` has, for each job's name, why each of its resting agents does."""
+def agents(coordinator: Coordinator, resting: Mapping[str, Mapping[str, str]], clashing: Collection[str]) -> list[View]:
+    """`resting` has, for each job's name, why each of its resting agents does. `clashing` has members' ids."""
     return [
-        _agent(coordinator, member, resting) for member in _newest_of_each_name(coordinator) if member.role == AGENT
+        {**_agent(coordinator, member, resting), "clash": CLASH if member.id in clashing else ""}
+        for member in coordinator.members.listed(are_agents=True).values()
     ]
 
 
 def people(coordinator: Coordinator) -> list[View]:
     return [
         {"name": member.name, "state": "revoked" if member.revoked else "active", "role": member.role, **_dates(member)}
-        for member in _newest_of_each_name(coordinator)
-        if member.role != AGENT
+        for member in coordinator.members.listed(are_agents=False).values()
     ]
 
 
@@ -42,10 +43,6 @@ def audit(coordinator: Coordinator, limit: int) -> list[View]:
         {"time": timestamp(row.time), "who": row.who, "action": row.action, "target": row.target, "detail": row.detail}
         for row in coordinator.members.audit(limit)
     ]
-
-
-def _newest_of_each_name(coordinator: Coordinator) -> list[Member]:
-    return list({member.name: member for member in coordinator.members.all()}.values())
 
 
 def _agent(coordinator: Coordinator, member: Member, resting: Mapping[str, Mapping[str, str]]) -> View:

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 
 from fedge import text
 from fedge.daemon.threads import in_thread
@@ -9,19 +11,25 @@ from fedge.errors import BadInput, FedgeError
 from fedge.link.identity import Subject
 from fedge.link.token import encode_token
 from fedge.v1 import admin_pb2 as pb
+from fedge_coordinator.coordinator import Coordinator
 from fedge_coordinator.services import member_views
 from fedge_coordinator.services.access import Context, Service, allow, document
-from fedge_coordinator.store.members import AGENT, PEOPLE
+from fedge_coordinator.store.members import AGENT, PEOPLE, Member
 
 _MAX_TOKEN_SECONDS = 366 * 86400
 _MAX_TOKEN_USES = 1_000_000
 
 
 class MemberCalls(Service):
+    def __init__(self, coordinator: Coordinator) -> None:
+        super().__init__(coordinator)
+        self._one_revocation = asyncio.Lock()
+
     @allow("viewer")
     async def ListAgents(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
         resting = {runner.stored.name: runner.resting() for runner in self._coordinator.scheduler.runners.values()}
-        return document(await in_thread(member_views.agents, self._coordinator, resting))
+        clashing = self._coordinator.fleet.clashing()
+        return document(await in_thread(member_views.agents, self._coordinator, resting, clashing))
 
     @allow("admin")
     async def ListPeople(self, _: pb.Nothing, context: Context, caller: Subject) -> pb.Document:
@@ -31,8 +39,14 @@ class MemberCalls(Service):
     async def RevokeMember(self, request: pb.RevokeMemberRequest, context: Context, caller: Subject) -> pb.Document:
         if request.name == caller.name and not request.is_agent:
             raise FedgeError("you cannot revoke yourself; another admin can")
-        await asyncio.shield(self._revoke(request, caller))
+        revoke = partial(self._coordinator.registrar.revoke, request.name, request.is_agent, caller.name)
+        await asyncio.shield(self._shut_out(revoke, caller))
         return document({"name": request.name, "state": "revoked"})
+
+    @allow("admin")
+    async def DeleteAgent(self, request: pb.DeleteAgentRequest, context: Context, caller: Subject) -> pb.Document:
+        await asyncio.shield(self._delete(request.name, caller))
+        return document({"name": request.name, "state": "deleted"})
 
     @allow("admin")
     async def CreateToken(self, request: pb.CreateTokenRequest, context: Context, caller: Subject) -> pb.Document:
@@ -60,9 +74,23 @@ class MemberCalls(Service):
     async def ReadAudit(self, request: pb.AuditRequest, context: Context, caller: Subject) -> pb.Document:
         return document(await in_thread(member_views.audit, self._coordinator, request.limit))
 
-    async def _revoke(self, request: pb.RevokeMemberRequest, caller: Subject) -> None:
+    async def _shut_out(self, write: Callable[[], Member], caller: Subject) -> None:
+        """By its end, nothing that the member had begun can still take effect."""
+        coordinator, registrar = self._coordinator, self._coordinator.registrar
+        async with self._one_revocation:
+            # Or two admins could revoke each other.
+            if ban := registrar.ban_of(caller):
+                raise ban
+            member = await in_thread(write)
+        cut_calls = registrar.open_calls.cut_refused()
+        if member.role == AGENT:
+            coordinator.fleet.revoke(member)
+            await coordinator.scheduler.drop_updates_of(member.name)
+        await asyncio.gather(*cut_calls)
+
+    async def _delete(self, name: str, caller: Subject) -> None:
         coordinator = self._coordinator
-        await in_thread(coordinator.registrar.revoke, request.name, request.is_agent, caller.name)
-        if request.is_agent:
-            coordinator.fleet.revoke(request.name)
-            await coordinator.scheduler.drop_updates_of(request.name)
+        await self._shut_out(partial(coordinator.registrar.delete_agent, name, caller.name), caller)
+        # Its last report of its models may still have been waiting to be saved.
+        await coordinator.rollouts.roster.save()
+        await in_thread(coordinator.members.drop_holdings_of_deleted)

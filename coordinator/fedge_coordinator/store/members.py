@@ -4,19 +4,21 @@ import hashlib
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from fedge.errors import BadInput, FedgeError
+from fedge.link.identity import Subject
 from fedge.text import timestamp
 from fedge_coordinator.store.database import Database, write_audit
-from fedge_coordinator.store.tables import audit, members, tokens
+from fedge_coordinator.store.tables import audit, holdings, members, tokens
 
 # People's roles, each with the powers of those before it.
 PEOPLE = ("viewer", "operator", "admin")
 AGENT = "agent"
+_NO_DESCRIPTION: dict[str, Any] = {"about": "{}", "online": False, "last_seen": None}
 
 
 class Refused(FedgeError):
@@ -37,6 +39,16 @@ class Member:
     online: bool = False
     last_seen: float | None = None
     about: str = "{}"
+    key_in_use: str | None = None
+    deleted: float | None = None
+
+    def has_superseded(self, subject: Subject) -> bool:
+        """Of two renewals of one certificate, only that which is used first counts."""
+        is_a_fork = bool(self.key_in_use and subject.key) and subject.key != self.key_in_use
+        return subject.generation < self.oldest_generation + is_a_fork
+
+    def has_yet_to_use(self, subject: Subject) -> bool:
+        return not self.revoked and subject.generation >= self.oldest_generation + bool(self.key_in_use)
 
 
 def new_member(name: str, role: str, join_proof: str | None = None) -> Member:
@@ -51,6 +63,11 @@ class MemberStore:
         # Sorted here, since each database has its own alphabet.
         return sorted((Member(*row) for row in self.database.rows(select(members))), key=lambda m: (m.name, m.joined))
 
+    def listed(self, are_agents: bool) -> dict[str, Member]:
+        """By name: the enrolment that is not revoked, or else the newest."""
+        shown = (member for member in self.all() if (member.role == AGENT) == are_agents and not member.deleted)
+        return {member.name: member for member in sorted(shown, key=lambda m: (m.name, not m.revoked))}
+
     def get(self, member_id: str) -> Member | None:
         rows = self.database.rows(select(members).where(members.c.id == member_id))
         return Member(*rows[0]) if rows else None
@@ -59,7 +76,7 @@ class MemberStore:
         """How many have this role, how many of them are revoked, and when the first of the others expires."""
         first_expiry = func.min(members.c.expires).filter(members.c.revoked.is_(None))
         query = select(func.count(), func.count(members.c.revoked), first_expiry).where(members.c.role == role)
-        return tuple(self.database.rows(query)[0])
+        return tuple(self.database.rows(query.where(members.c.deleted.is_(None)))[0])
 
     def join(self, secret: bytes, name: str, public_key: bytes, as_agent: bool) -> Member:
         """Spend one use of a token, unless this is the same join again."""
@@ -75,8 +92,8 @@ class MemberStore:
             _check_token(token, as_agent)
             if any(not member.revoked for member in namesakes):
                 raise Refused(f"the name {name!r} is taken; give another --name, or have an admin revoke the old one")
-            if any((member.revoked or 0) > token.created for member in namesakes):
-                raise Refused(f"{name!r} was revoked after this token was made; it needs a newer token")
+            if any((member.deleted or member.revoked or 0) > token.created for member in namesakes):
+                raise Refused(f"{name!r} was revoked or deleted after this token was made; it needs a newer token")
             member = new_member(name, token.role, proof)
             connection.execute(update(tokens).where(tokens.c.id == token.id).values(uses_left=token.uses_left - 1))
             connection.execute(insert(members), asdict(member))
@@ -94,7 +111,28 @@ class MemberStore:
     def change(self, changes: Sequence[Mapping[str, Any]]) -> None:
         """Each change has the same columns, and names its member under "member"."""
         with self.database.transaction() as connection:
-            connection.execute(update(members).where(members.c.id == bindparam("member")), changes)
+            not_deleted = update(members).where(members.c.deleted.is_(None))
+            connection.execute(not_deleted.where(members.c.id == bindparam("member")), changes)
+
+    def take_into_use(self, subject: Subject, root: str) -> Member:
+        """Supersede the member's other certificates, unless one of them has superseded this one."""
+        its_row = members.c.id == subject.id
+        with self.database.transaction() as connection:
+            member = Member(*connection.execute(select(members).where(its_row)).one())
+            if not member.has_yet_to_use(subject):
+                return member
+            used: dict[str, Any] = {"oldest_generation": subject.generation, "key_in_use": subject.key}
+            used |= {"expires": subject.expires, "root": root}
+            connection.execute(update(members).where(its_row).values(used))
+            return replace(member, **used)
+
+    def put(self, changed: Sequence[Member]) -> None:
+        """Whole rows, in place of any with their ids."""
+        with self.database.transaction() as connection:
+            for member in changed:
+                connection.execute(delete(members).where(members.c.id == member.id))
+                connection.execute(insert(members), asdict(member))
+            _drop_holdings_of_deleted(connection)
 
     def revoke(self, member: Member, who: str) -> None:
         with self.database.transaction() as connection:
@@ -104,11 +142,28 @@ class MemberStore:
             theirs = update(tokens).where(tokens.c.created_by == member.name, tokens.c.revoked.is_(None))
             connection.execute(theirs.values(revoked=time.time()))
 
+    def delete_agent(self, name: str, who: str) -> list[Member]:
+        """Every enrolment that has had the name."""
+        now, theirs = time.time(), (members.c.name == name) & (members.c.role == AGENT) & members.c.deleted.is_(None)
+        gone = {"revoked": func.coalesce(members.c.revoked, now), "deleted": now, **_NO_DESCRIPTION}
+        with self.database.transaction() as connection:
+            connection.execute(update(members).where(theirs).values(gone))
+            _drop_holdings_of_deleted(connection)
+            write_audit(connection, who, "agent delete", name)
+            return [member for member in _named(connection, name) if member.deleted]
+
+    def drop_holdings_of_deleted(self) -> None:
+        with self.database.transaction() as connection:
+            _drop_holdings_of_deleted(connection)
+
     def create_token(self, role: str, uses: int, ttl: float, who: str) -> tuple[str, bytes]:
         """The token's id, and its secret, of which only a hash is kept."""
         token_id, secret, now = secrets.token_hex(4), secrets.token_bytes(24), time.time()
         row = {"id": token_id, "secret_hash": _hashed(secret), "role": role, "uses_left": uses}
         with self.database.transaction() as connection:
+            # A revocation that came a moment earlier could not take this token with it.
+            if (makers := _named(connection, who)) and all(maker.revoked for maker in makers):
+                raise Refused(f"{who} has been revoked")
             connection.execute(insert(tokens), {**row, "created": now, "created_by": who, "expires": now + ttl})
             write_audit(connection, who, "token create", token_id, f"role {role}, uses {uses}")
         return token_id, secret
@@ -137,6 +192,11 @@ class MemberStore:
 
 def _named(connection: Connection, name: str) -> list[Member]:
     return [Member(*row) for row in connection.execute(select(members).where(members.c.name == name))]
+
+
+def _drop_holdings_of_deleted(connection: Connection) -> None:
+    deleted = select(members.c.id).where(members.c.deleted.is_not(None))
+    connection.execute(delete(holdings).where(holdings.c.member.in_(deleted)))
 
 
 def _hashed(secret: bytes) -> str:

@@ -18,12 +18,16 @@ members = Table(
     Column("revoked", Double),
     # The token and key that it joined with, by which a repeated join is known.
     Column("join_proof", Text),
+    # Of the newest certificate that has been used. That one has `key_in_use`, and all others up to it are superseded.
     Column("oldest_generation", Integer, nullable=False),
     Column("expires", Double, nullable=False),
     Column("root", Text, nullable=False),
     Column("online", Boolean, nullable=False),
     Column("last_seen", Double),
     Column("about", Text, nullable=False),
+    Column("key_in_use", Text),
+    # A deleted agent is revoked too. Its row stays, or its certificate would let it back in.
+    Column("deleted", Double),
 )
 
 tokens = Table(

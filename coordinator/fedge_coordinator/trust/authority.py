@@ -20,7 +20,7 @@ from fedge.blob import Blob
 from fedge.errors import BadInput
 from fedge.files import write_durably
 from fedge.link import keys
-from fedge.link.identity import BACKDATE_SECONDS
+from fedge.link.identity import BACKDATE_SECONDS, Subject
 
 FILE_NAME = "authority.toml"
 _ROOT_SECONDS = 20 * 365 * 86400
@@ -36,11 +36,12 @@ class Authority:
     bridge: str = ""
 
     @classmethod
-    def create(cls) -> "Authority":
-        key = keys.new_key()
-        name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"fedge root {secrets.token_hex(4)}")])
+    def create(cls, fleet: str = "", rotations: int = 0) -> "Authority":
+        key, own_name = keys.new_key(), f"fedge root {secrets.token_hex(4)}"
+        fields = {NameOID.COMMON_NAME: own_name, **({NameOID.ORGANIZATION_NAME: fleet} if fleet else {})}
+        name = x509.Name([x509.NameAttribute(oid, value) for oid, value in fields.items()])
         private = keys.load_key(key)
-        return cls(key, _sign(_authority_certificate(name, private.public_key()), name, private))
+        return cls(key, _sign(_authority_certificate(name, private.public_key(), rotations), name, private))
 
     @classmethod
     def load(cls, state_dir: Path) -> "Authority":
@@ -60,8 +61,30 @@ class Authority:
     def root_digest(self) -> str:
         return Blob.of(self.root.encode()).digest
 
+    @cached_property
+    def root_digests(self) -> dict[str, str]:
+        """Of each root that is trusted, by the identifier of its key."""
+        trusted = filter(None, (self.root, self.old_root))
+        return {keys.key_id(keys.load_certificate(root)): Blob.of(root.encode()).digest for root in trusted}
+
+    @property
+    def fleet(self) -> str:
+        """The name of the first root, which every later one repeats."""
+        fields = {attribute.oid: str(attribute.value) for attribute in self._name}
+        return fields.get(NameOID.ORGANIZATION_NAME, fields[NameOID.COMMON_NAME])
+
+    @property
+    def progress(self) -> tuple[int, datetime, bool]:
+        """Within one fleet, it grows with each start and each end of a rotation. Version 0.1.0 did not count them."""
+        root = keys.load_certificate(self.root)
+        return root.serial_number >> keys.SERIAL_RANDOM_BITS, root.not_valid_before_utc, not self.old_root
+
+    def is_of_old_root(self, subject: Subject) -> bool:
+        """Only while a rotation is under way."""
+        return self.root_digests.get(subject.root, self.root_digest) != self.root_digest
+
     def rotated(self) -> "Authority":
-        new = Authority.create()
+        new = Authority.create(self.fleet, self.progress[0] + 1)
         bridge = _authority_certificate(new._name, new._private.public_key())
         return replace(new, old_root=self.root, bridge=_sign(bridge, self._name, self._private))
 
@@ -113,11 +136,11 @@ def _certificate(
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
 
 
-def _authority_certificate(name: x509.Name, key: EllipticCurvePublicKey) -> x509.CertificateBuilder:
+def _authority_certificate(name: x509.Name, key: EllipticCurvePublicKey, rotations: int = 0) -> x509.CertificateBuilder:
     unused = "digital_signature content_commitment key_encipherment data_encipherment key_agreement"
     usages: dict[str, Any] = dict.fromkeys([*unused.split(), "encipher_only", "decipher_only"], False)
     return (
-        _certificate(name, key, _ROOT_SECONDS)
+        _certificate(name, key, _ROOT_SECONDS, rotations)
         .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
         .add_extension(x509.KeyUsage(key_cert_sign=True, crl_sign=True, **usages), critical=True)
     )

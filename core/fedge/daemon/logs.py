@@ -8,8 +8,9 @@ from fedge.text import printable
 
 
 class _Printable(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record)).replace("\n", "\n  ")
+    def format(self, record: logging.LogRecord) -> str:
+        # Messages and exceptions quote other machines, whose lines must not pass for ours.
+        return printable(super().format(record)).replace("\n", "\n  | ")
 
 
 def start_logging(daemon: str) -> None:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import grpc
 
-from fedge.errors import BadInput, FedgeError
+from fedge.errors import FedgeError
 from fedge.files import write_durably
 from fedge.link import keys
 from fedge.link.address import enrolment_address
 from fedge.link.channel import client_options, credentials
 from fedge.link.finding import Found, find_coordinator, reach_coordinator
 from fedge.link.identity import Identity
+from fedge.link.refusals import error_of
 from fedge.link.token import decode_token
 from fedge.v1.enrolment_pb2 import Certificate, JoinRequest, RenewRequest
 from fedge.v1.enrolment_pb2_grpc import EnrolmentServiceStub
@@ -43,7 +44,7 @@ def join(
 
 
 def renew(identity: Identity, path: Path, addresses: Sequence[str] = (), proxy: str | None = None) -> Identity:
-    """Replace the identity in `path` with one that has a new key."""
+    """Replace the identity in `path` with one that has a new key. Hold `Identity.locked` meanwhile."""
     key = keys.new_key()
     signing_request = keys.signing_request(key)
     signature = keys.load_key(identity.key).sign(signing_request.encode(), keys.SIGNATURE)
@@ -86,7 +87,6 @@ def _ask(stub: EnrolmentServiceStub, request: JoinRequest | RenewRequest) -> Cer
             if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 return None
             if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
-                kind = BadInput if error.code() == grpc.StatusCode.INVALID_ARGUMENT else FedgeError
-                raise kind(error.details()) from None
+                raise error_of(error) from None
             time.sleep(random.uniform(0.1, 0.25 * 2**tries))
     raise FedgeError("the coordinator is limiting enrolments from this address; try again in a minute")

@@ -17,6 +17,7 @@ SERIAL_RANDOM_BITS = 96
 def subject_of(certificate_pem: str) -> Subject:
     certificate = load_certificate(certificate_pem)
     fields = {attribute.oid: str(attribute.value) for attribute in certificate.subject}
+    signer = certificate.extensions.get_extension_for_class(x509.AuthorityKeyIdentifier)
     return Subject(
         fields[NameOID.COMMON_NAME],
         fields[NameOID.ORGANIZATIONAL_UNIT_NAME],
@@ -24,7 +25,13 @@ def subject_of(certificate_pem: str) -> Subject:
         certificate.serial_number >> SERIAL_RANDOM_BITS,
         certificate.not_valid_before_utc.timestamp() + BACKDATE_SECONDS,
         certificate.not_valid_after_utc.timestamp(),
+        key_id(certificate),
+        (signer.value.key_identifier or b"").hex(),
     )
+
+
+def key_id(certificate: x509.Certificate) -> str:
+    return certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier).value.digest.hex()
 
 
 def new_key() -> str:

@@ -91,6 +91,8 @@ class Guard:
         asked, party = fingerprint(step, 0, [options, letter and letter.digest]), self._sum.party
         if step in self._sum.answers and self._sum.answers[step][0] == asked:
             return self._sum.answers[step][1]
+        if identity := self._identity():
+            party.trust(identity.roots)
         if step == "masked":
             masked = party.masked(text, self._numbers(work, options, party.cohort))
             answer = Blob.write((values.view(np.uint8).data for values in masked), path)

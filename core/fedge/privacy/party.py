@@ -1,6 +1,7 @@
 """An agent's half of one secure sum. masking.proto describes the steps."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -43,6 +44,11 @@ class Party:
         if self._identity:
             signing.sign(offer, self._name, self._identity)
         return offer.SerializeToString()
+
+    def trust(self, roots: str) -> None:
+        """Those too, since the root may have been replaced after this sum began."""
+        if self._identity and roots not in self._identity.roots:
+            self._identity = replace(self._identity, roots=self._identity.roots + roots)
 
     def shares(self, letter: bytes) -> bytes:
         self._begin("shares")

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
@@ -19,7 +20,7 @@ def sign(offer: Keys, name: str, identity: Identity) -> None:
 def verify(offer: Keys, name: str, agent: str, roots: str) -> None:
     try:
         _key_of(agent, offer.certificate, roots).verify(offer.signature, _statement(offer, name), keys.SIGNATURE)
-    except (InvalidSignature, ValueError, KeyError):
+    except (InvalidSignature, ValueError, KeyError, x509.ExtensionNotFound):
         raise FedgeError(f"the keys said to be from {agent[:80]} are not signed by that enrolled agent") from None
 
 

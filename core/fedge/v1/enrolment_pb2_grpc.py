@@ -63,7 +63,8 @@ class EnrolmentServiceServicer(object):
 
     def Renew(self, request, context):
         """Certifies a new key for whoever holds the old one, even some time after its certificate expired.
-        The caller keeps the old key until the reply is saved. Renewing retires all earlier certificates.
+        The caller keeps the old key until the reply is saved. The first use of a new certificate, in any call or renewal,
+        retires all others of that member. A refusal has the same trailer as in FleetService.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

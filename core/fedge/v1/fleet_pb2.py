@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66\x65\x64ge/v1/fleet.proto\x12\x08\x66\x65\x64ge.v1\"\r\n\x0bPingRequest\"2\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xf2\x01\n\x0c\x41gentMessage\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.fedge.v1.HelloH\x00\x12&\n\x08standing\x18\x02 \x01(\x0b\x32\x12.fedge.v1.StandingH\x00\x12(\n\theartbeat\x18\x03 \x01(\x0b\x32\x13.fedge.v1.HeartbeatH\x00\x12\"\n\x06result\x18\x04 \x01(\x0b\x32\x10.fedge.v1.ResultH\x00\x12$\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x11.fedge.v1.FailureH\x00\x12\x1c\n\x03log\x18\x06 \x01(\x0b\x32\r.fedge.v1.LogH\x00\x42\x06\n\x04kind\"\xc3\x02\n\x12\x43oordinatorMessage\x12$\n\x07welcome\x18\x01 \x01(\x0b\x32\x11.fedge.v1.WelcomeH\x00\x12*\n\nassignment\x18\x02 \x01(\x0b\x32\x14.fedge.v1.AssignmentH\x00\x12*\n\nwithdrawal\x18\x03 \x01(\x0b\x32\x14.fedge.v1.WithdrawalH\x00\x12\'\n\tjob_ended\x18\x04 \x01(\x0b\x32\x12.fedge.v1.JobEndedH\x00\x12)\n\njob_paused\x18\x05 \x01(\x0b\x32\x13.fedge.v1.JobPausedH\x00\x12\x31\n\x0emodels_changed\x18\x0f \x01(\x0b\x32\x17.fedge.v1.ModelsChangedH\x00\x12 \n\x05pulse\x18\x08 \x01(\x0b\x32\x0f.fedge.v1.PulseH\x00\x42\x06\n\x04kind\"^\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12$\n\x08standing\x18\x03 \x01(\x0b\x32\x12.fedge.v1.Standing\x12\x0c\n\x04\x62oot\x18\x04 \x01(\t\"\x9d\x01\n\x08Standing\x12\x10\n\x08\x64\x61tasets\x18\x01 \x03(\t\x12.\n\x06labels\x18\x02 \x03(\x0b\x32\x1e.fedge.v1.Standing.LabelsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08sits_out\x18\x04 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"M\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0c\n\x04jobs\x18\x03 \x03(\t\x12\x14\n\x0croots_digest\x18\x04 \x01(\t\"\xb1\x03\n\nAssignment\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x1e\n\x06\x62undle\x18\x05 \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x30\n\x06inputs\x18\x06 \x03(\x0b\x32 .fedge.v1.Assignment.InputsEntry\x12\x0f\n\x07options\x18\x07 \x01(\t\x12\x18\n\x10max_result_bytes\x18\x08 \x01(\x04\x12\x12\n\nkept_round\x18\t \x01(\r\x12\x15\n\rstall_seconds\x18\n \x01(\x01\x12\x10\n\x08protocol\x18\x0b \x01(\r\x12\x14\n\x0ctask_version\x18\x0c \x01(\r\x12\x1d\n\x05patch\x18\r \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x12\n\npatch_base\x18\x0e \x01(\t\x12\x18\n\x10max_riding_bytes\x18\x0f \x01(\r\x12\x11\n\tkept_work\x18\x10 \x01(\t\x1a=\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.fedge.v1.Blob:\x02\x38\x01\":\n\nWithdrawal\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x18\n\x10rejected_because\x18\x02 \x01(\t\"\x17\n\x08JobEnded\x12\x0b\n\x03job\x18\x01 \x01(\t\"\x18\n\tJobPaused\x12\x0b\n\x03job\x18\x01 \x01(\t\"7\n\x05Pulse\x12\x1b\n\x13next_within_seconds\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\"\x0f\n\rModelsChanged\"\x91\x01\n\tHeartbeat\x12&\n\x04held\x18\x01 \x03(\x0b\x32\x18.fedge.v1.Heartbeat.Held\x1a\\\n\x04Held\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\x10\n\x08progress\x18\x04 \x01(\t\x12\x12\n\nis_stalled\x18\x05 \x01(\x08\"\xd7\x01\n\x06Result\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12.\n\x07metrics\x18\x03 \x03(\x0b\x32\x1d.fedge.v1.Result.MetricsEntry\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x1f\n\x07payload\x18\x05 \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x16\n\x0estate_was_lost\x18\x06 \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"N\n\x07\x46\x61ilure\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65\x63lined\x18\x03 \x01(\x08\x12\r\n\x05\x66\x61ult\x18\x04 \x01(\t\" \n\x03Log\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"J\n\x04Want\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0e\n\x06length\x18\x04 \x01(\r\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"I\n\x0bUploadPiece\x12\"\n\x06result\x18\x01 \x01(\x0b\x32\x10.fedge.v1.ResultH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"\x18\n\x06Offset\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x32\xed\x01\n\x0c\x46leetService\x12\x43\n\x07\x43onnect\x12\x16.fedge.v1.AgentMessage\x1a\x1c.fedge.v1.CoordinatorMessage(\x01\x30\x01\x12/\n\x08\x44ownload\x12\x0e.fedge.v1.Want\x1a\x0f.fedge.v1.Chunk(\x01\x30\x01\x12\x35\n\x06Upload\x12\x15.fedge.v1.UploadPiece\x1a\x10.fedge.v1.Offset(\x01\x30\x01\x12\x30\n\x04Ping\x12\x15.fedge.v1.PingRequest\x1a\x11.fedge.v1.Welcomeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66\x65\x64ge/v1/fleet.proto\x12\x08\x66\x65\x64ge.v1\"\r\n\x0bPingRequest\"2\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xf2\x01\n\x0c\x41gentMessage\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.fedge.v1.HelloH\x00\x12&\n\x08standing\x18\x02 \x01(\x0b\x32\x12.fedge.v1.StandingH\x00\x12(\n\theartbeat\x18\x03 \x01(\x0b\x32\x13.fedge.v1.HeartbeatH\x00\x12\"\n\x06result\x18\x04 \x01(\x0b\x32\x10.fedge.v1.ResultH\x00\x12$\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x11.fedge.v1.FailureH\x00\x12\x1c\n\x03log\x18\x06 \x01(\x0b\x32\r.fedge.v1.LogH\x00\x42\x06\n\x04kind\"\xc3\x02\n\x12\x43oordinatorMessage\x12$\n\x07welcome\x18\x01 \x01(\x0b\x32\x11.fedge.v1.WelcomeH\x00\x12*\n\nassignment\x18\x02 \x01(\x0b\x32\x14.fedge.v1.AssignmentH\x00\x12*\n\nwithdrawal\x18\x03 \x01(\x0b\x32\x14.fedge.v1.WithdrawalH\x00\x12\'\n\tjob_ended\x18\x04 \x01(\x0b\x32\x12.fedge.v1.JobEndedH\x00\x12)\n\njob_paused\x18\x05 \x01(\x0b\x32\x13.fedge.v1.JobPausedH\x00\x12\x31\n\x0emodels_changed\x18\x0f \x01(\x0b\x32\x17.fedge.v1.ModelsChangedH\x00\x12 \n\x05pulse\x18\x08 \x01(\x0b\x32\x0f.fedge.v1.PulseH\x00\x42\x06\n\x04kind\"^\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12$\n\x08standing\x18\x03 \x01(\x0b\x32\x12.fedge.v1.Standing\x12\x0c\n\x04\x62oot\x18\x04 \x01(\t\"\x9d\x01\n\x08Standing\x12\x10\n\x08\x64\x61tasets\x18\x01 \x03(\t\x12.\n\x06labels\x18\x02 \x03(\x0b\x32\x1e.fedge.v1.Standing.LabelsEntry\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08sits_out\x18\x04 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\\\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0c\n\x04jobs\x18\x03 \x03(\t\x12\x14\n\x0croots_digest\x18\x04 \x01(\t\x12\r\n\x05roots\x18\x05 \x01(\t\"\xb1\x03\n\nAssignment\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x1e\n\x06\x62undle\x18\x05 \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x30\n\x06inputs\x18\x06 \x03(\x0b\x32 .fedge.v1.Assignment.InputsEntry\x12\x0f\n\x07options\x18\x07 \x01(\t\x12\x18\n\x10max_result_bytes\x18\x08 \x01(\x04\x12\x12\n\nkept_round\x18\t \x01(\r\x12\x15\n\rstall_seconds\x18\n \x01(\x01\x12\x10\n\x08protocol\x18\x0b \x01(\r\x12\x14\n\x0ctask_version\x18\x0c \x01(\r\x12\x1d\n\x05patch\x18\r \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x12\n\npatch_base\x18\x0e \x01(\t\x12\x18\n\x10max_riding_bytes\x18\x0f \x01(\r\x12\x11\n\tkept_work\x18\x10 \x01(\t\x1a=\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1d\n\x05value\x18\x02 \x01(\x0b\x32\x0e.fedge.v1.Blob:\x02\x38\x01\":\n\nWithdrawal\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x18\n\x10rejected_because\x18\x02 \x01(\t\"\x17\n\x08JobEnded\x12\x0b\n\x03job\x18\x01 \x01(\t\"\x18\n\tJobPaused\x12\x0b\n\x03job\x18\x01 \x01(\t\"7\n\x05Pulse\x12\x1b\n\x13next_within_seconds\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\"\x0f\n\rModelsChanged\"\x91\x01\n\tHeartbeat\x12&\n\x04held\x18\x01 \x03(\x0b\x32\x18.fedge.v1.Heartbeat.Held\x1a\\\n\x04Held\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r\x12\x10\n\x08progress\x18\x04 \x01(\t\x12\x12\n\nis_stalled\x18\x05 \x01(\x08\"\xd7\x01\n\x06Result\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12.\n\x07metrics\x18\x03 \x03(\x0b\x32\x1d.fedge.v1.Result.MetricsEntry\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x1f\n\x07payload\x18\x05 \x01(\x0b\x32\x0e.fedge.v1.Blob\x12\x16\n\x0estate_was_lost\x18\x06 \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"N\n\x07\x46\x61ilure\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65\x63lined\x18\x03 \x01(\x08\x12\r\n\x05\x66\x61ult\x18\x04 \x01(\t\" \n\x03Log\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"J\n\x04Want\x12\x12\n\nassignment\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0e\n\x06length\x18\x04 \x01(\r\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"I\n\x0bUploadPiece\x12\"\n\x06result\x18\x01 \x01(\x0b\x32\x10.fedge.v1.ResultH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"\x18\n\x06Offset\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x32\xed\x01\n\x0c\x46leetService\x12\x43\n\x07\x43onnect\x12\x16.fedge.v1.AgentMessage\x1a\x1c.fedge.v1.CoordinatorMessage(\x01\x30\x01\x12/\n\x08\x44ownload\x12\x0e.fedge.v1.Want\x1a\x0f.fedge.v1.Chunk(\x01\x30\x01\x12\x35\n\x06Upload\x12\x15.fedge.v1.UploadPiece\x1a\x10.fedge.v1.Offset(\x01\x30\x01\x12\x30\n\x04Ping\x12\x15.fedge.v1.PingRequest\x1a\x11.fedge.v1.Welcomeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,41 +52,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STANDING_LABELSENTRY']._serialized_start=881
   _globals['_STANDING_LABELSENTRY']._serialized_end=926
   _globals['_WELCOME']._serialized_start=928
-  _globals['_WELCOME']._serialized_end=1005
-  _globals['_ASSIGNMENT']._serialized_start=1008
-  _globals['_ASSIGNMENT']._serialized_end=1441
-  _globals['_ASSIGNMENT_INPUTSENTRY']._serialized_start=1380
-  _globals['_ASSIGNMENT_INPUTSENTRY']._serialized_end=1441
-  _globals['_WITHDRAWAL']._serialized_start=1443
-  _globals['_WITHDRAWAL']._serialized_end=1501
-  _globals['_JOBENDED']._serialized_start=1503
-  _globals['_JOBENDED']._serialized_end=1526
-  _globals['_JOBPAUSED']._serialized_start=1528
-  _globals['_JOBPAUSED']._serialized_end=1552
-  _globals['_PULSE']._serialized_start=1554
-  _globals['_PULSE']._serialized_end=1609
-  _globals['_MODELSCHANGED']._serialized_start=1611
-  _globals['_MODELSCHANGED']._serialized_end=1626
-  _globals['_HEARTBEAT']._serialized_start=1629
-  _globals['_HEARTBEAT']._serialized_end=1774
-  _globals['_HEARTBEAT_HELD']._serialized_start=1682
-  _globals['_HEARTBEAT_HELD']._serialized_end=1774
-  _globals['_RESULT']._serialized_start=1777
-  _globals['_RESULT']._serialized_end=1992
-  _globals['_RESULT_METRICSENTRY']._serialized_start=1946
-  _globals['_RESULT_METRICSENTRY']._serialized_end=1992
-  _globals['_FAILURE']._serialized_start=1994
-  _globals['_FAILURE']._serialized_end=2072
-  _globals['_LOG']._serialized_start=2074
-  _globals['_LOG']._serialized_end=2106
-  _globals['_WANT']._serialized_start=2108
-  _globals['_WANT']._serialized_end=2182
-  _globals['_CHUNK']._serialized_start=2184
-  _globals['_CHUNK']._serialized_end=2205
-  _globals['_UPLOADPIECE']._serialized_start=2207
-  _globals['_UPLOADPIECE']._serialized_end=2280
-  _globals['_OFFSET']._serialized_start=2282
-  _globals['_OFFSET']._serialized_end=2306
-  _globals['_FLEETSERVICE']._serialized_start=2309
-  _globals['_FLEETSERVICE']._serialized_end=2546
+  _globals['_WELCOME']._serialized_end=1020
+  _globals['_ASSIGNMENT']._serialized_start=1023
+  _globals['_ASSIGNMENT']._serialized_end=1456
+  _globals['_ASSIGNMENT_INPUTSENTRY']._serialized_start=1395
+  _globals['_ASSIGNMENT_INPUTSENTRY']._serialized_end=1456
+  _globals['_WITHDRAWAL']._serialized_start=1458
+  _globals['_WITHDRAWAL']._serialized_end=1516
+  _globals['_JOBENDED']._serialized_start=1518
+  _globals['_JOBENDED']._serialized_end=1541
+  _globals['_JOBPAUSED']._serialized_start=1543
+  _globals['_JOBPAUSED']._serialized_end=1567
+  _globals['_PULSE']._serialized_start=1569
+  _globals['_PULSE']._serialized_end=1624
+  _globals['_MODELSCHANGED']._serialized_start=1626
+  _globals['_MODELSCHANGED']._serialized_end=1641
+  _globals['_HEARTBEAT']._serialized_start=1644
+  _globals['_HEARTBEAT']._serialized_end=1789
+  _globals['_HEARTBEAT_HELD']._serialized_start=1697
+  _globals['_HEARTBEAT_HELD']._serialized_end=1789
+  _globals['_RESULT']._serialized_start=1792
+  _globals['_RESULT']._serialized_end=2007
+  _globals['_RESULT_METRICSENTRY']._serialized_start=1961
+  _globals['_RESULT_METRICSENTRY']._serialized_end=2007
+  _globals['_FAILURE']._serialized_start=2009
+  _globals['_FAILURE']._serialized_end=2087
+  _globals['_LOG']._serialized_start=2089
+  _globals['_LOG']._serialized_end=2121
+  _globals['_WANT']._serialized_start=2123
+  _globals['_WANT']._serialized_end=2197
+  _globals['_CHUNK']._serialized_start=2199
+  _globals['_CHUNK']._serialized_end=2220
+  _globals['_UPLOADPIECE']._serialized_start=2222
+  _globals['_UPLOADPIECE']._serialized_end=2295
+  _globals['_OFFSET']._serialized_start=2297
+  _globals['_OFFSET']._serialized_end=2321
+  _globals['_FLEETSERVICE']._serialized_start=2324
+  _globals['_FLEETSERVICE']._serialized_end=2561
 # @@protoc_insertion_point(module_scope)

@@ -85,16 +85,18 @@ class Standing(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[str]] = ..., labels: _Optional[_Mapping[str, str]] = ..., device: _Optional[str] = ..., sits_out: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "time", "jobs", "roots_digest")
+    __slots__ = ("protocol", "time", "jobs", "roots_digest", "roots")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
     ROOTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ROOTS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     time: float
     jobs: _containers.RepeatedScalarFieldContainer[str]
     roots_digest: str
-    def __init__(self, protocol: _Optional[int] = ..., time: _Optional[float] = ..., jobs: _Optional[_Iterable[str]] = ..., roots_digest: _Optional[str] = ...) -> None: ...
+    roots: str
+    def __init__(self, protocol: _Optional[int] = ..., time: _Optional[float] = ..., jobs: _Optional[_Iterable[str]] = ..., roots_digest: _Optional[str] = ..., roots: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("id", "job", "round", "kind", "bundle", "inputs", "options", "max_result_bytes", "kept_round", "stall_seconds", "protocol", "task_version", "patch", "patch_base", "max_riding_bytes", "kept_work")

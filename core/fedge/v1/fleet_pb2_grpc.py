@@ -27,7 +27,9 @@ if _version_not_supported:
 
 class FleetServiceStub(object):
     """What agents call. The caller is whoever its certificate names; no message carries an agent's name.
-    Every message is safe to repeat.
+    Every message is safe to repeat. While an agent has a stream, its transfers must use the same connection, or they
+    end with ABORTED. A call that is refused for its certificate has the trailer "fedge-refusal": "revoked", "deleted",
+    "superseded", "retired_root" or "expired". On "deleted", the agent removes its work, kept state and models.
     """
 
     def __init__(self, channel):
@@ -60,12 +62,15 @@ class FleetServiceStub(object):
 
 class FleetServiceServicer(object):
     """What agents call. The caller is whoever its certificate names; no message carries an agent's name.
-    Every message is safe to repeat.
+    Every message is safe to repeat. While an agent has a stream, its transfers must use the same connection, or they
+    end with ABORTED. A call that is refused for its certificate has the trailer "fedge-refusal": "revoked", "deleted",
+    "superseded", "retired_root" or "expired". On "deleted", the agent removes its work, kept state and models.
     """
 
     def Connect(self, request_iterator, context):
         """The agent's one long-lived stream. It sends Hello first and gets Welcome, then every assignment that
         the coordinator still awaits from it. A newer stream of the same agent replaces the older one.
+        If the `boot` that was replaced comes back, two devices have the identity, and the later one is "superseded".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -127,7 +132,9 @@ def add_FleetServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class FleetService(object):
     """What agents call. The caller is whoever its certificate names; no message carries an agent's name.
-    Every message is safe to repeat.
+    Every message is safe to repeat. While an agent has a stream, its transfers must use the same connection, or they
+    end with ABORTED. A call that is refused for its certificate has the trailer "fedge-refusal": "revoked", "deleted",
+    "superseded", "retired_root" or "expired". On "deleted", the agent removes its work, kept state and models.
     """
 
     @staticmethod
