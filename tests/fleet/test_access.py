@@ -24,6 +24,7 @@ from support.scripted import ScriptedAgent, open_channel, refusal, update
 
 VIEWER = {"ListJobs", "ShowJob", "WatchJob", "ReadLogs", "ListModels", "ShowModel", "ListAgents"}
 OPERATOR = VIEWER | {"SubmitJob", "PauseJob", "ResumeJob", "AbortJob", "ExportModel", "PromoteModel", "RollBackModel"}
+OPERATOR |= {"DeleteJobs", "DeleteModel"}
 ADMIN = OPERATOR | {"ListPeople", "RevokeMember", "CreateToken", "ListTokens", "RevokeToken", "ReadAudit"}
 ADMIN |= {"DeleteAgent"}
 AGENT = {"Connect", "Download", "Upload", "Ping", "Sync", "Fetch"}

@@ -1,14 +1,19 @@
 """Certificates look after themselves."""
 
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from fedge.link import enrol
 from fedge.link.identity import Identity
+from fedge_coordinator import installation
 from support.commands import eventually, run
 from support.fleet import Fleet
+from support.relay import Relay
+from support.scripted import ScriptedAgent
 
 FAKETIME = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
 
@@ -89,3 +94,49 @@ def test_a_wrong_clock_is_named_and_heals(fleet, tmp_path):
     assert "clock" not in fleet.log("second")
     (tmp_path / "epoch.clock").write_text("+0")
     fleet.wait_until_online("epoch")
+
+
+@pytest.mark.slow
+def test_a_secure_job_goes_on_through_a_rotation_while_one_device_cannot_renew(fleet):
+    fleet.add_agents(*"abc")
+    job = fleet.submit(rounds=100_000, privacy={"secure_aggregation": True})
+
+    def go_on():
+        reached = fleet.until(job, lambda view: view["round"])["round"]
+        fleet.until(job, lambda view: view["round"] > reached + 3)
+
+    go_on()
+    with Identity.locked(fleet.folder / "c" / "identity.toml"):
+        installation.start_rotation(fleet.folder / "coordinator")
+        eventually(lambda: all("renewed the certificate" in fleet.log(name) for name in "ab"))
+        go_on()
+    eventually(lambda: "renewed the certificate" in fleet.log("c"))
+    fleet.client.renew()
+    installation.finish_rotation(fleet.folder / "coordinator", force=False)
+    eventually(lambda: all(identity_of(fleet, name).roots.count("BEGIN") == 1 for name in "abc"))
+    go_on()
+    rounds = fleet.json("job", "abort", job)["round"]
+    assert np.allclose(fleet.weights(job)["bias"], rounds) and "not signed by" not in fleet.log("c")
+
+
+def test_an_agent_of_the_release_sits_out_secure_jobs_until_it_has_the_new_root(fleet):
+    fleet.enrol("old", {})
+    installation.start_rotation(fleet.folder / "coordinator")
+    agent = ScriptedAgent(fleet, "old")
+    job = fleet.submit(privacy={"secure_aggregation": True})
+    fleet.until_reason(job, "until it has renewed")
+    enrol.renew(agent.identity, fleet.folder / "old" / "identity.toml")
+    with closing(ScriptedAgent(fleet, "old")):
+        fleet.until_reason(job, "1 ready")
+
+
+@pytest.mark.slow
+def test_transfers_outlast_their_agents_renewals(tmp_path):
+    with Fleet(tmp_path, certificate_lifetime=8) as fleet, Relay(fleet.port) as relay:
+        fleet.start("coordinator")
+        fleet.add_agents("a", coordinator=[relay.address])
+        relay.bytes_per_second = 200_000
+        job = fleet.submit(rounds=1, params={"size": 500_000}, agents={"min": 1})
+        (record,) = fleet.finish(job, seconds=200)["rounds"]
+        assert record["agents"] == ["a"] and not record["rejected"] and not fleet.agents()["a"]["clash"]
+        assert identity_of(fleet, "a").subject.generation >= 3

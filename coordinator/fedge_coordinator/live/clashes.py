@@ -56,7 +56,7 @@ class Clashes:
         is_clash = is_back or len(copies.turns) >= _TURNS
         if is_clash:
             self._refuse_others(copies, newcomer, older)
-        elif older and (older.boot != newcomer.boot or len(copies.turns) > 1):
+        if older and (older.boot != newcomer.boot or len(copies.turns) > 1):
             newcomer.counts_from = now + RETURN_SECONDS
         elif older:
             newcomer.counts_from = older.counts_from
