@@ -108,6 +108,8 @@ class Daemon:
             await asyncio.sleep(_CHORE_SECONDS)
 
     async def close(self) -> None:
+        # Only the leader speaks for them.
+        metrics.CLASHES.set(0)
         # Presence is saved before the streams end, so that the next start waits for those who are online now.
         await asyncio.gather(self._coordinator.fleet.save_presence(), return_exceptions=True)
         # Streams end before the jobs do, so that agents hear of no withdrawal and carry on with their work.

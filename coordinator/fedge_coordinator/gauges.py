@@ -25,6 +25,7 @@ async def set_gauges(coordinator: Coordinator, certificate: ServerCertificate) -
     agents = (len(sessions) - sitting_out, sitting_out, max(0, enrolled - revoked - len(sessions)), revoked)
     for state, number in zip(metrics.AGENT_STATES, agents, strict=True):
         metrics.AGENTS.labels(state).set(number)
+    metrics.CLASHES.set(len(coordinator.fleet.clashing()))
 
     root_expiry = load_certificate(coordinator.registrar.authority.root).not_valid_after_utc.timestamp()
     expiries = {"root": root_expiry, "coordinator": certificate.expires, "agent": first_expiry}

@@ -21,6 +21,7 @@ REJECTIONS = Counter("fedge_rejections", "Invited agents that did not count in a
 ENROLMENTS = Counter("fedge_enrolments", "Requests to join or renew.", ["outcome"])
 JOBS = Gauge("fedge_jobs", "Jobs by state.", ["state"])
 AGENTS = Gauge("fedge_agents", "Enrolled agents by state.", ["state"])
+CLASHES = Gauge("fedge_identity_clashes", "Agents whose identity a second device has lately used.")
 JOB_ROUND = Gauge("fedge_job_round", "The last round committed.", ["job_name"])
 JOB_COMMITTED = Gauge("fedge_job_last_commit_timestamp_seconds", "When it was committed.", ["job_name"])
 JOB_METRIC = Gauge("fedge_job_metric", "The latest pooled value of each metric.", ["job_name", "metric"])

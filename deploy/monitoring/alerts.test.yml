@@ -215,6 +215,20 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'fedge_identity_clashes{instance="first"}', values: 0x4 1x4 0x40}
+      - {series: 'fedge_identity_clashes{instance="second"}', values: 0x14 1x4 0x30}
+    alert_rule_test:
+      - {alertname: FedgeIdentityClash, eval_time: 3m, exp_alerts: []}
+      - alertname: FedgeIdentityClash
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Two devices have one identity, and only one of them counts. See fedge agent list.
+      - {alertname: FedgeIdentityClash, eval_time: 30m, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
       - {series: 'fedge_certificate_expiry_timestamp_seconds{holder="root"}', values: 31000000x20}
     alert_rule_test:
       - alertname: FedgeRootExpiring

@@ -93,6 +93,13 @@ groups:
         annotations:
           summary: Many requests to join or renew were refused. Look for a spent token or a revoked device.
 
+      - alert: FedgeIdentityClash
+        # A new leader hears from the refused copy within five minutes.
+        expr: max by (job, fleet) (max_over_time(fedge_identity_clashes[6m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Two devices have one identity, and only one of them counts. See fedge agent list.
+
       - alert: FedgeRootExpiring
         expr: >-
           max by (job, fleet, holder) (last_over_time(fedge_certificate_expiry_timestamp_seconds{holder="root"}[3m]))
