@@ -11,6 +11,7 @@ from fedge_coordinator import backup, installation
 from fedge_coordinator.installation import open_store
 from fedge_coordinator.store.jobs import JobStore
 from fedge_coordinator.store.members import MemberStore
+from fedge_coordinator.store.sqlite import Sqlite
 from support.commands import run
 from support.stores import LARGE, add_job, files_in, new_installation, noise
 
@@ -59,6 +60,13 @@ def test_nothing_but_a_restore_goes_on_without_the_database(state, words):
     with open_store(state) as blobs:
         store = JobStore(blobs)
         assert store.blobs(store.find("j").id, 5)["model"].read() == noise(LARGE, 5).read()
+
+
+def test_an_older_copy_that_the_first_release_restored_is_taken(state):
+    with closing(Sqlite(shutil.copy(state.parent / "older.db", state / "fedge.db"))) as database:
+        MemberStore(database).note("local:root", "restore", "backup.tar")
+    with open_store(state) as blobs:
+        assert JobStore(blobs).all() == []
 
 
 def test_the_daemon_refuses_and_spares_the_journal(state):

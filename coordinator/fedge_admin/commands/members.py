@@ -50,7 +50,7 @@ def delete_agent(name: AgentName, yes: Yes = False, as_json: AsJson = False, _: 
         confirm_deletion(
             f"This revokes and deletes the agent {name}, which is {_find_agent(name)['state']}. When the device next "
             "connects, it removes its promoted models, even one that is in use, its unfinished work, and what it keeps "
-            "for jobs, private tensors included. Its data, agent.toml and privacy account stay."
+            "for jobs, private tensors included. Its data and agent.toml stay."
         )
     emit(connect().call("DeleteAgent", name=name), as_json, lambda _: f"Deleted {name}.")
 

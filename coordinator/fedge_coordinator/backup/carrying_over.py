@@ -9,7 +9,6 @@ from sqlalchemy.exc import DBAPIError
 
 from fedge.text import listing
 from fedge_coordinator.backup import trust_files
-from fedge_coordinator.cluster import credentials
 from fedge_coordinator.cluster.credentials import Cluster
 from fedge_coordinator.installation import local_user
 from fedge_coordinator.store import ledger
@@ -50,12 +49,10 @@ class _Replaced:
     last_action: float
 
 
-def carry_over(
-    state_dir: Path, current: Database | None, restored: BlobStore, cluster: Cluster | None = None
-) -> CarriedOver:
+def carry_over(state_dir: Path, current: Database | None, restored: BlobStore, cluster: Cluster | None) -> CarriedOver:
     """From `state_dir` and its database, if that opens, into the unpacked backup, whose folder `restored` is in.
 
-    `cluster` is the one that `current` belongs to, where the folder has no cluster.toml yet.
+    `cluster` is the one that `current` belongs to.
     """
     members, staged = MemberStore(restored.database), restored.folder.parent
     made, replaced = members.audit(1)[0].time, _read_replaced(current, members)
@@ -64,7 +61,7 @@ def carry_over(
     revoked_again = _keep_members(replaced.members, members) if replaced else None
     _keep_privacy_spent(current if is_later else None, restored)
     notes = []
-    with trust_files.newest_files(state_dir, current, cluster or credentials.load(state_dir), staged) as folder:
+    with trust_files.newest_files(state_dir, current, cluster, staged) as folder:
         if replaced or trust_files.is_same_fleet(folder, state_dir, staged, members):
             notes += trust_files.keep_authority(folder, staged)
             notes += trust_files.keep_code_policy(folder, staged) if is_later or not replaced else []

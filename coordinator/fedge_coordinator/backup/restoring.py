@@ -52,7 +52,7 @@ def restore(source: Path, state_dir: Path, cluster: Cluster | None = None) -> Re
             members = MemberStore(restored.database)
             made = members.audit(1)[0].time
             with _what_is_replaced(state_dir, destination) as current:
-                carried = carry_over(state_dir, current, restored)
+                carried = carry_over(state_dir, current, restored, cluster)
             members.note(local_user(), "restore", source.name)
             if destination:
                 destination.take(restored, state_dir, set_aside=state_dir / _FROM_CLUSTER)

@@ -1,6 +1,5 @@
 """What people call, through the `fedge` command."""
 
-import asyncio
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,10 @@ from fedge.errors import BadInput
 from fedge.job import parse_job
 from fedge.link.identity import Subject
 from fedge.v1 import admin_pb2 as pb
-from fedge.v1.admin_pb2_grpc import AdminServiceServicer
 from fedge.v1.fleet_pb2 import Chunk
 from fedge_coordinator.live.export import export_model, warm_start
 from fedge_coordinator.services import views
-from fedge_coordinator.services.access import Context, allow, document, read
+from fedge_coordinator.services.access import Context, allow, document, read, see_through
 from fedge_coordinator.services.deleting import DeletingCalls
 from fedge_coordinator.services.members import MemberCalls
 from fedge_coordinator.services.registry import RegistryCalls
@@ -28,7 +26,7 @@ _MAX_SUBMITTED_BYTES = {"bundle": bundle.MAX_ARCHIVE_BYTES, "weights": 64 * 2**3
 _AboutJob = pb.JobRequest | pb.ResumeRequest
 
 
-class AdminService(DeletingCalls, MemberCalls, RegistryCalls, AdminServiceServicer):
+class AdminService(DeletingCalls, MemberCalls, RegistryCalls):
     @allow("operator")
     async def SubmitJob(self, _: object, context: Context, caller: Subject) -> pb.Document:
         with tempfile.TemporaryDirectory(dir=self._coordinator.local_worker.scratch) as folder:
@@ -39,8 +37,8 @@ class AdminService(DeletingCalls, MemberCalls, RegistryCalls, AdminServiceServic
                 files |= await in_thread(warm_start, self._coordinator.jobs, job, Path(folder))
             if bool(job.model.weights) != ("weights" in files):
                 raise BadInput("[model] weights and the files that were sent do not agree")
-            # Shielded, so that a caller who hangs up cannot leave a stored job with no runner.
-            stored = await asyncio.shield(self._coordinator.scheduler.submit(job, files, caller.name))
+            # A caller who hangs up must not leave a stored job with no runner.
+            stored = await see_through(self._coordinator.scheduler.submit(job, files, caller.name))
         return _job_document(await self._view(stored))
 
     @allow("viewer")
@@ -95,7 +93,6 @@ class AdminService(DeletingCalls, MemberCalls, RegistryCalls, AdminServiceServic
             await in_thread(coordinator.members.note, caller.name, "model export", about["job"], detail)
             await context.write(pb.ExportPiece(about=document(about)))
             for piece in pieces:
-                coordinator.registrar.check(caller)
                 for start in range(0, len(piece), CHUNK_BYTES):
                     await context.write(pb.ExportPiece(chunk=Chunk(data=piece[start : start + CHUNK_BYTES])))
 
@@ -103,7 +100,7 @@ class AdminService(DeletingCalls, MemberCalls, RegistryCalls, AdminServiceServic
         self, verb: str, request: _AboutJob, caller: Subject, rounds: int = 0, from_round: int | None = None
     ) -> pb.Document:
         scheduler = self._coordinator.scheduler
-        stored = await asyncio.shield(scheduler.order(verb, request.job, caller.name, rounds, from_round))
+        stored = await see_through(scheduler.order(verb, request.job, caller.name, rounds, from_round))
         return _job_document(await self._view(stored, latest=_latest(request)))
 
     def _live(self, stored: StoredJob) -> views.Live | None:

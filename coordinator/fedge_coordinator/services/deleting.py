@@ -1,6 +1,5 @@
 """The admin service's calls that delete jobs and models."""
 
-import asyncio
 import time
 from collections import Counter
 
@@ -10,7 +9,7 @@ from fedge.link.identity import Subject
 from fedge.text import timestamp
 from fedge.v1 import admin_pb2 as pb
 from fedge_coordinator.live.scheduler import check_have_ended
-from fedge_coordinator.services.access import Context, Service, allow, document
+from fedge_coordinator.services.access import Context, Service, allow, document, see_through
 from fedge_coordinator.services.views import ENDED, View
 from fedge_coordinator.store.jobs import StoredJob
 
@@ -22,13 +21,13 @@ class DeletingCalls(Service):
         check_have_ended(chosen)
         described = await in_thread(self._describe, chosen)
         if chosen and not request.dry_run:
-            # Shielded, so that a caller who hangs up cannot leave the devices untold.
-            await asyncio.shield(self._delete_jobs([stored.id for stored in chosen], caller.name))
+            # A caller who hangs up must not leave the devices untold.
+            await see_through(self._delete_jobs([stored.id for stored in chosen], caller.name))
         return document({"deleted": described})
 
     @allow("operator")
     async def DeleteModel(self, request: pb.ModelRequest, context: Context, caller: Subject) -> pb.Document:
-        versions = await asyncio.shield(self._coordinator.rollouts.delete(request.name, caller.name))
+        versions = await see_through(self._coordinator.rollouts.delete(request.name, caller.name))
         return document({"name": request.name, "state": "deleted", "versions": [each.number for each in versions]})
 
     async def _delete_jobs(self, job_ids: list[str], who: str) -> None:

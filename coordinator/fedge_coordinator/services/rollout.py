@@ -25,7 +25,6 @@ class RolloutService(Service):
         rollouts, blob = self._coordinator.rollouts, None
         with self._counted(caller):
             while want := await read(context):
-                self._coordinator.registrar.check(caller)
                 version = rollouts.ordered_version(caller, want.assignment)
                 if version and not (blob and blob.digest == want.digest):
                     blob = await rollouts.file(version, want.digest)

@@ -47,8 +47,11 @@ def _check_mark(database: Database, state_dir: Path) -> None:
     if not (mark := _read_mark(state_dir)):
         return
     number, time = mark
+    is_the_entry = (audit.c.id == number) & (audit.c.time == time)
+    # Version 0.1.0 leaves the mark in place when it restores.
+    is_a_later_restore = (audit.c.action == "restore") & (audit.c.time > time)
     try:
-        is_there = database.rows(select(audit.c.time).where(audit.c.id == number)) == [(time,)]
+        is_there = database.rows(select(audit.c.id).where(is_the_entry | is_a_later_restore).limit(1))
     except DBAPIError as error:
         raise _in_words(error, state_dir) from None
     if not is_there:

@@ -55,7 +55,8 @@ def diagnose_all(addresses: Sequence[str], roots: str, proxy: str | None = None)
     worst = min(filter(None, problems), key=lambda problem: problem.code in OF_THE_NETWORK)
     if worst.code in OF_THE_NETWORK and len(addresses) > 1:
         sentence = str(worst) if str(worst).endswith("?") else f"{worst}."
-        return Unreachable(worst.code, f"{sentence} There is no answer at {listing(addresses[1:])} either")
+        advice = "If they are running, none can lead, and `systemctl status fedge-coordinator` there says why"
+        return Unreachable(worst.code, f"{sentence} There is no answer at {listing(addresses[1:])} either. {advice}")
     return worst
 
 
