@@ -9,6 +9,9 @@ from fedge.errors import FedgeError
 from fedge.link import enrol
 from fedge.worker import policy
 from fedge_admin.client import Client
+from fedge_coordinator import installation
+from fedge_coordinator.backup import back_up, restore
+from fedge_coordinator.cluster import credentials
 from fedge_coordinator.trust.authority import Authority
 from support.cluster import FIRST, SECOND, ClusterFleet
 from support.commands import eventually
@@ -51,3 +54,13 @@ def test_a_takeover_and_a_restore_from_a_stale_machine_undo_nothing(tmp_path, se
         assert tomllib.loads((tmp_path / FIRST / "coordinator.toml").read_text())["code"] == "approved"
         check_is_superseded(old)
         assert Client(profile).call("ListAgents") == []
+
+
+def test_a_restore_from_a_new_machine_keeps_the_cluster_s_newer_root(tmp_path, services):
+    first, new = tmp_path / "first", tmp_path / "new"
+    cluster = credentials.from_options(first, *services.urls(services.new_database()), None)
+    installation.initialise(first, {"hosts": ["127.0.0.1"]}, cluster)
+    back_up(first, tmp_path / "backup.tar")
+    installation.start_rotation(first), installation.finish_rotation(first, force=True)
+    restore(tmp_path / "backup.tar", new, cluster)
+    assert Authority.load(new) == Authority.load(first)

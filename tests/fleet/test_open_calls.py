@@ -1,5 +1,7 @@
 """Whoever is shut out is stopped in the middle of a call, and whoever merely renews is not."""
 
+import asyncio
+import inspect
 import json
 import queue
 import shutil
@@ -19,6 +21,7 @@ from fedge.v1.admin_pb2_grpc import AdminServiceStub
 from fedge_admin.client import Client
 from fedge_admin.job_files import read_job
 from fedge_coordinator import installation
+from fedge_coordinator.services.access import see_through
 from support.commands import eventually, run
 from support.jobs import write_job
 from support.scripted import open_channel
@@ -82,6 +85,17 @@ def test_a_long_promotion_ends_with_the_revocation(fleet):
         assert code_of(lambda: promotion.result(20)) == "revoked"
     eventually(lambda: not fleet.workers("coordinator"), 20)
     assert fleet.json("model", "list")[0]["versions"] == []
+
+
+def test_what_is_seen_through_has_ended_before_its_cancelled_call_has():
+    async def scenario():
+        call = asyncio.create_task(see_through(work := asyncio.wait_for(asyncio.sleep(0.05), 10)))
+        await asyncio.sleep(0)
+        call.cancel()
+        await asyncio.wait([call])
+        assert call.cancelled() and inspect.getcoroutinestate(work) == inspect.CORO_CLOSED
+
+    asyncio.run(scenario())
 
 
 def test_of_two_admins_who_revoke_each_other_one_is_left(fleet):

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from fedge.errors import BadInput, FedgeError
 from fedge.link.obstacles import Obstacle
+from fedge.link.refusals import Refusal
 from support.installs import CHECKOUT
 from support.manual import PAGES, blocks, code_spans, read, section, table
 
@@ -51,4 +52,4 @@ def test_the_manual_and_the_examples_import_only_public_names():
 
 def test_the_page_lists_every_error_code():
     documented = {code_spans(code)[0] for code, _ in table(section(read(PAGE), "Errors"))}
-    assert documented == {FedgeError.code, BadInput.code, *Obstacle}
+    assert documented == {FedgeError.code, BadInput.code, *Obstacle, *Refusal}
