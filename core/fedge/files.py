@@ -50,3 +50,12 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
 def write_durably(path: Path, data: bytes, mode: int = 0o600) -> None:
     with replacing(path, mode) as file:
         file.write(data)
+
+
+def version_of(path: Path) -> tuple[int, int] | None:
+    """Another whenever the file has been written or replaced; None if it cannot be seen."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns

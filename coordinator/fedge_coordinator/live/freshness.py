@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fedge.blob import Blob
+from fedge.files import version_of
 
 # A disk that rots leaves a file's times as they were.
 _TRUSTED_SECONDS = 10.0
@@ -15,16 +16,8 @@ class Freshness:
 
     def __init__(self, blobs: Iterable[Blob]) -> None:
         self._paths = [blob.source for blob in blobs if isinstance(blob.source, Path)]
-        self._stamps, self._since = list(map(_stamp, self._paths)), time.monotonic()
+        self._versions, self._since = list(map(version_of, self._paths)), time.monotonic()
 
     def has_lapsed(self) -> bool:
         is_old = time.monotonic() - self._since > _TRUSTED_SECONDS
-        return bool(self._paths) and (is_old or self._stamps != list(map(_stamp, self._paths)))
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_ctime_ns
+        return bool(self._paths) and (is_old or self._versions != list(map(version_of, self._paths)))

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedge.errors import BadInput, FedgeError
+from fedge.files import version_of
 from fedge.link import keys
 from fedge.link.identity import Identity, Subject
 from fedge.link.refusals import Refusal
@@ -47,7 +48,7 @@ class Registrar:
 
     def follow_files(self, even_if_unchanged: bool = False) -> None:
         """`add-host` and `rotate-ca` only write files; this is how they reach a running coordinator."""
-        before, self._file_versions = self._file_versions, list(map(_version_of, self._files))
+        before, self._file_versions = self._file_versions, list(map(version_of, self._files))
         if before == self._file_versions and not even_if_unchanged:
             return
         try:
@@ -182,14 +183,6 @@ class Registrar:
         except (ValueError, KeyError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
             pass
         raise Refused("this certificate and key are not of this fleet, or of a retired root; enrol with a new token")
-
-
-def _version_of(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns
 
 
 def _requested_key(signing_request: str) -> ec.EllipticCurvePublicKey:
