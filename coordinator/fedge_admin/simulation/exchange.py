@@ -12,6 +12,7 @@ from fedge.exchange.who import Buffer
 from fedge.job import Job
 from fedge_admin.simulation.fleet import Done, VirtualFleet
 from fedge_coordinator.rounds import events
+from fedge_coordinator.rounds.attendance import TRIES
 from fedge_coordinator.rounds.machine import machine_for
 from fedge_coordinator.rounds.record import Tally
 
@@ -82,7 +83,8 @@ class Exchange:
 
     async def _next_event(self) -> events.Event:
         fleet, wake_at = self._fleet, self._gather.wake_at
-        if not self._events and wake_at == math.inf:
+        # A real job goes on trying a broken agent for as long as a sound one may yet come back.
+        if not self._events and (wake_at == math.inf or fleet.attendance.most_tries() > 2 * TRIES):
             raise Stuck(self._gather.reason(fleet.now))
         if not self._events or max(wake_at, fleet.now) < self._events[0][0]:
             fleet.now = max(wake_at, fleet.now)

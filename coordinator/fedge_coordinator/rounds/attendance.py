@@ -172,7 +172,7 @@ class Attendance:
         return failure.at + (ASK_AGAIN_SECONDS if failure.cause == Cause.DECLINED else pause_after(failure.tries))
 
     def most_tries(self) -> int:
-        return max(self.failure_of(agent).tries for agent in self._failures)
+        return max((self.failure_of(agent).tries for agent in self._failures), default=0)
 
     def has_used_its_tries(self, agent: str) -> bool:
         failure = self.failure_of(agent)
