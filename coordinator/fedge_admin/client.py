@@ -83,7 +83,9 @@ class Client:
                 with self._connected(is_watching=True) as stub:
                     for document in stub.WatchJob(pb.JobRequest(job=view.get("id", job))):
                         change = json.loads(document.json)
-                        rounds += change["rounds"]
+                        # A job may go back to an earlier round.
+                        kept = change["rounds"][0]["round"] - 1 if change["rounds"] else change["round"]
+                        rounds[kept:] = change["rounds"]
                         yield (view := {**change, "rounds": rounds})
             except _RenewedMeanwhile:
                 continue

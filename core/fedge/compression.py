@@ -19,6 +19,8 @@ _LAST_SHARES = (1 / 6, 5 / 12, 2 / 3)
 _STEP_FOR_EACH_ROUND = 1 / 8
 _STEP_WHEN_SAMPLED = 1.0
 _COARSEST_STEP = 3.0
+# A method that always takes so fine a step leaves little out at the end.
+_FINE_STEP = 1 / 4
 # Two degrees of fineness halve a step. At the last, it is about an eighth. At the safe one it is about 1, which is
 # too fine for errors to grow.
 _FINEST, _SAFE_FINENESS = 9, 3
@@ -37,9 +39,9 @@ def codec_for(
         return None
     match job.transfer.compression:
         case "auto" if method.coarsest_step:
-            share = (*_LAST_SHARES[job.rounds - number :], 1)[0]
-            adapted = share * _COARSEST_STEP * 2 ** (-fineness / 2)
-            step = min(adapted, method.coarsest_step, _STEP_FOR_EACH_ROUND * job.rounds)
+            coarsest = min(method.coarsest_step, _COARSEST_STEP * 2 ** (-fineness / 2))
+            share = (*_LAST_SHARES[job.rounds - number :], 1)[0] if method.coarsest_step > _FINE_STEP else 1
+            step = min(coarsest * share, _STEP_FOR_EACH_ROUND * job.rounds)
             is_sampled = job.agents.per_round is not None and direction == "up"
             return {"name": "nearest", "step": min(step, _STEP_WHEN_SAMPLED) if is_sampled else step}
         case "float16":

@@ -141,6 +141,10 @@ def test_a_thread_syncs_what_it_has_placed_or_committed_before_it_tells_anyone(l
     """A thread tells the event loop as it tells the network: by a call that sends."""
     promised, checked = defaultdict(set), set()
     for call, disk in life.calls(machine, "rename", "link", "write", "send"):
+        # Another thread may begin its commit before this one has told of its own.
+        if call.kind == "write" and call.path.name == "fedge.db-wal" and not disk.lost([call.path]):
+            for paths in promised.values():
+                paths.discard(call.path)
         if call.kind == "send":
             paths = [each for path in promised.pop(call.thread, ()) for each in disk.below(path)]
             assert disk.lost(paths) == []

@@ -75,7 +75,7 @@ def test_a_cut_download_goes_on_from_where_it_was(fleet):
     assert list(show(fleet, "cut")["devices"]) == ["a"] and not (fleet.folder / "b/models/cut").exists()
 
 
-def test_a_corrupted_download_never_becomes_current(fleet):
+def test_a_corrupted_file_never_becomes_current(fleet):
     promote(fleet, "rot", 2, **ONLY_B)
     until_running(fleet, "rot", 1, "b")
     fleet.stop("b")
@@ -83,8 +83,8 @@ def test_a_corrupted_download_never_becomes_current(fleet):
     whole = (stored := fleet.folder / "coordinator/blobs/model-rot/2-model").read_bytes()
     stored.write_bytes(whole[:70_000] + bytes([whole[70_000] ^ 1]) + whole[70_001:])
     fleet.start("b")
-    said = fleet.fedge("model", "promote", "trees", "--name", "rot", "--select", "is=b", "--wait", status=1).stdout
-    assert "b: failed: the download of its model did not match its hash" in said
+    assert "cannot send its files" in until_device(fleet, "rot", "b", state="waiting")["reason"]
+    assert "damaged on the coordinator" in show(fleet, "rot")["versions"][1]["reason"]
     assert served_round(fleet, "b", "rot") == 2
     stored.write_bytes(whole)
     fleet.configure("b")

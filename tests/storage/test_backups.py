@@ -1,5 +1,6 @@
 """A backup that succeeds can be restored, and one that is damaged replaces nothing."""
 
+import os
 import random
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from fedge.errors import BadInput, FedgeError
 from fedge_coordinator import backup, installation
 from fedge_coordinator.installation import open_store
+from fedge_coordinator.store import deletions
 from fedge_coordinator.store.jobs import JobStore
 from fedge_coordinator.store.working_folder import BACKUP, remove_abandoned, working_folder
 from support.commands import command_line, eventually, run
@@ -79,6 +81,27 @@ def test_a_backup_that_is_damaged_anywhere_is_refused_or_restores_the_same(state
             assert restored(whole, tmp_path / str(number)) == expected
         except BadInput:
             assert not (tmp_path / str(number) / "fedge.db").exists()
+
+
+def test_a_backup_follows_a_link_and_takes_the_place_of_nothing_else(state, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for target in (state / "fedge.db", state / "authority.toml", tmp_path / "pipe", tmp_path, tmp_path / "no/b.tar"):
+        with pytest.raises(BadInput, match=r"own files|ordinary file"):
+            backup.back_up(state, target)
+    (link := tmp_path / "link.tar").symlink_to(state / "real.tar")
+    backup.back_up(state, link), backup.back_up(state, link)
+    assert link.is_symlink() and restored(state / "real.tar", tmp_path / "new") == {}
+
+
+def test_a_restore_undoes_only_the_deletion_of_what_it_brings_back(state, tmp_path):
+    with open_store(state) as blobs:
+        store, earlier = JobStore(blobs), add_job(blobs)
+        backup.back_up(state, tmp_path / "b.tar")
+        later = add_job(blobs)
+        store.delete(store.all(), "me")
+    assert restored(tmp_path / "b.tar", state).keys() == {earlier}
+    with open_store(state) as blobs:
+        assert deletions.all_ids(blobs.database) == {later}
 
 
 def test_backups_hold_up_beside_quick_rounds_and_deletions(state, tmp_path):

@@ -10,7 +10,7 @@ from fedge.errors import FedgeError
 from fedge_coordinator import backup, installation
 from fedge_coordinator.installation import open_store
 from fedge_coordinator.store.jobs import JobStore
-from fedge_coordinator.store.members import MemberStore
+from fedge_coordinator.store.members import MemberStore, new_member
 from fedge_coordinator.store.sqlite import Sqlite
 from support.commands import run
 from support.stores import LARGE, add_job, files_in, new_installation, noise
@@ -60,6 +60,20 @@ def test_nothing_but_a_restore_goes_on_without_the_database(state, words):
     with open_store(state) as blobs:
         store = JobStore(blobs)
         assert store.blobs(store.find("j").id, 5)["model"].read() == noise(LARGE, 5).read()
+
+
+def test_a_copy_from_before_the_last_revocation_is_refused_and_vouches_for_nothing(state, tmp_path):
+    with open_store(state) as blobs:
+        members = MemberStore(blobs.database)
+        stolen = members.add(new_member("stolen", "agent"), "me", "add")
+        blobs.database.copy_to(tmp_path / "copy.db")
+        members.revoke(stolen, "me")
+        # As after a crash, and with the journal lost.
+        crashed = shutil.copytree(state, tmp_path / "crashed", ignore=shutil.ignore_patterns("*-wal", "*-shm"))
+    shutil.copy(tmp_path / "copy.db", crashed / "fedge.db")
+    with pytest.raises(FedgeError, match="is an older copy"), open_store(crashed):
+        pass
+    assert "Revoke again" in " ".join(backup.restore(tmp_path / "backup.tar", crashed).carried.describe())
 
 
 def test_an_older_copy_that_the_first_release_restored_is_taken(state):

@@ -76,6 +76,25 @@ def test_damage_under_a_running_job_does_not_go_into_the_next_round(fleet, name)
     fleet.fedge("job", "delete", job, "--yes")
 
 
+@pytest.mark.parametrize("size", [SIZE, 400_000], ids=["inline", "downloaded"])
+def test_damage_while_a_job_waits_is_not_blamed_on_the_device(fleet, size):
+    job = finished(fleet, params={"size": size}, agents={"min": 1})
+    fleet.stop("a")
+    fleet.fedge("job", "resume", job, "--rounds", "3")
+    fleet.until_reason(job, "waiting for 1 more")
+    flip(fleet.state / "blobs" / job / "2-model")
+    fleet.start("a")
+    assert f"round 2 of job {job} is damaged" in fleet.finish(job, "failed", 40)["reason"]
+    fleet.stop("a")
+    fleet.fedge("job", "resume", job, "--from-round", "1")
+    watch = fleet.client.watch(job)
+    assert len(next(watch)["rounds"]) == 1
+    fleet.fedge("job", "resume", job, "--from-round", "0")
+    next(view for view in watch if view["round"] == 0)
+    fleet.start("a")
+    assert [each["round"] for each in list(watch)[-1]["rounds"]] == [1, 2, 3]
+
+
 def test_a_damaged_version_is_not_served_and_promoting_again_mends_it(fleet):
     job = finished(fleet, **LARGE)
     fleet.stop("a")

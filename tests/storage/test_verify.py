@@ -7,6 +7,7 @@ import shutil
 import pytest
 from sqlalchemy import update
 
+from fedge.errors import FedgeError
 from fedge_coordinator.installation import open_store
 from fedge_coordinator.store import ledger, tables
 from fedge_coordinator.store.blobs import Damaged, Key
@@ -80,12 +81,17 @@ def test_a_torn_page_of_the_database_is_found(tmp_path):
 
 
 def test_going_back_and_deleting_refund_no_privacy(blobs):
-    store, job = JobStore(blobs), a_job("[privacy]\nepsilon = 4\nclip = 1")
+    store, job = JobStore(blobs), a_job("[privacy]\nepsilon = 3.6\nclip = 1")
     first = store.add(job, {"bundle": noise(10)}, "me")
     for number in range(6):
         commit(store, first.id, job, number)
     with blobs.database.transaction() as connection:
         ledger.charge(connection, first.id, 5, {"noise": 2.0, "sampling": 0.5})
+    with pytest.raises(FedgeError, match="too little privacy budget"):
+        store.resume_anew(first, 0, 3, "me")
+    assert store.kept_rounds(first.id) == [0, 1, 2, 3, 4, 5]
+    for number in (4, 5):
+        harm(blobs, Key(first.id, number, "model"), 0)
     store.resume_anew(first, 0, 3, "me")
     with blobs.database.transaction() as connection:
         ledger.charge(connection, first.id, 4, {"noise": 2.0, "sampling": 0.5})

@@ -11,7 +11,7 @@ from fedge.text import listing
 from fedge_coordinator.backup import trust_files
 from fedge_coordinator.cluster.credentials import Cluster
 from fedge_coordinator.installation import local_user
-from fedge_coordinator.store import ledger
+from fedge_coordinator.store import deletions, ledger
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import Database
 from fedge_coordinator.store.jobs import JobStore
@@ -60,6 +60,9 @@ def carry_over(state_dir: Path, current: Database | None, restored: BlobStore, c
     _revoke_doubtful_tokens(replaced, members)
     revoked_again = _keep_members(replaced.members, members) if replaced else None
     _keep_privacy_spent(current if is_later else None, restored)
+    if current and replaced:
+        with suppress(DBAPIError):
+            deletions.carry_over(current, restored.database)
     notes = []
     with trust_files.newest_files(state_dir, current, cluster, staged) as folder:
         if replaced or trust_files.is_same_fleet(folder, state_dir, staged, members):

@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+import tarfile
 from contextlib import closing
 from pathlib import Path
 
@@ -20,8 +21,7 @@ from fedge_coordinator.verification import verify
 
 def back_up(state_dir: Path, target: Path) -> list[str]:
     """Returns what was left out as damaged. Only its owner can read the file, which holds the authority's key."""
-    if target.is_dir() or not target.parent.is_dir():
-        raise BadInput(f"cannot write {target}: give the name of a file, in a folder that exists")
+    target = _checked_target(target, state_dir)
     with open_store(state_dir) as live, working_folder(state_dir) as folder:
         MemberStore(live.database).note(local_user(), "backup", target.name)
         lacking = snapshot(live, folder)
@@ -32,6 +32,16 @@ def back_up(state_dir: Path, target: Path) -> list[str]:
             archive.pack(folder, drafts / target.name)
             move_durably(drafts / target.name, target)
     return left_out
+
+
+def _checked_target(given: Path, state_dir: Path) -> Path:
+    """Through any link, or the file that the link names would go stale."""
+    target = given.resolve()
+    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
+        raise BadInput(f"cannot write {given}: give the name of an ordinary file, in a folder that exists")
+    if target.is_relative_to(state_dir.resolve()) and target.exists() and not tarfile.is_tarfile(target):
+        raise BadInput(f"{given} is one of the coordinator's own files; give the backup another name")
+    return target
 
 
 def _copy_settings(state_dir: Path, folder: Path) -> None:

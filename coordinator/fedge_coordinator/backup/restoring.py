@@ -23,7 +23,7 @@ from fedge_coordinator.installation import local_user
 from fedge_coordinator.store import sqlite
 from fedge_coordinator.store.blobs import BlobStore
 from fedge_coordinator.store.database import Database, Outage
-from fedge_coordinator.store.embedded import MARK_FILE
+from fedge_coordinator.store.embedded import MARK_FILE, check_mark
 from fedge_coordinator.store.members import MemberStore
 from fedge_coordinator.store.working_folder import RESTORE, working_folder
 from fedge_coordinator.verification import verify
@@ -66,14 +66,17 @@ def restore(source: Path, state_dir: Path, cluster: Cluster | None = None) -> Re
 
 @contextmanager
 def _what_is_replaced(state_dir: Path, destination: Destination | None) -> Iterator[Database | None]:
-    """The database as it is before the restore; None if there is none that opens."""
+    """The database as it is before the restore; None if there is none that can be trusted."""
     current: Database | None = None
     with ExitStack() as stack:
         with suppress(FedgeError, DBAPIError, Outage):
             if destination and destination.is_set_up:
                 current = destination.blobs.database
             elif (state_dir / sqlite.FILE_NAME).exists():
-                current = stack.enter_context(closing(sqlite.Sqlite(state_dir / sqlite.FILE_NAME)))
+                present = stack.enter_context(closing(sqlite.Sqlite(state_dir / sqlite.FILE_NAME)))
+                # An older copy would vouch that nothing has been revoked or spent since.
+                check_mark(present, state_dir)
+                current = present
             elif old := credentials.load(state_dir):
                 current = stack.enter_context(closing(old.connect(state_dir).database))
         yield current

@@ -1,7 +1,7 @@
 """An Ask as the message that each agent gets."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -34,6 +34,8 @@ class JobContext:
     attendance: Attendance
     # Takes an agent, and a line about it for the job's log.
     log: Callable[[str, str], None]
+    # Fails the open exchange if what it sends has been damaged while it waited.
+    check_stored: Callable[[], Awaitable[None]]
     # For each agent, the digest of the last model that it is known to have used.
     models_held: dict[str, str] = field(default_factory=dict)
 

@@ -5,7 +5,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,7 +27,7 @@ from fedge_coordinator import metrics
 from fedge_coordinator.live.assignments import JobContext
 from fedge_coordinator.live.exchange import Exchange
 from fedge_coordinator.live.fleet import Fleet
-from fedge_coordinator.live.freshness import Freshness
+from fedge_coordinator.live.in_use import OF_EVERY_ROUND, InUse
 from fedge_coordinator.live.job_log import JobLog
 from fedge_coordinator.live.local_worker import LocalWorker
 from fedge_coordinator.live.spool import Spool
@@ -47,7 +47,6 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2.0
 # Left free for the database, so that a job can still be aborted and an agent revoked.
 _RESERVE_BYTES = 4 * 2**20
-_OF_EVERY_ROUND = ("bundle", "schema")
 
 
 class NoRoom(OSError):
@@ -73,8 +72,7 @@ class JobRunner:
         self._exchange: Exchange | None = None
         self._doing, self._trouble = "starting", ""
         self._tally, self._committed_at = Tally(), time.time()
-        # The round of the last commit, the blobs that the plan goes on from, and when they were last known sound.
-        self._stored_round, self._in_use, self._freshness = 0, dict[str, Blob](), Freshness(())
+        self._in_use = InUse(facilities.store, stored.id)
 
     @cached_property
     def job(self) -> Job:
@@ -83,7 +81,7 @@ class JobRunner:
 
     @cached_property
     def _layout(self) -> Layout:
-        return Layout.read(self._in_use["model"])
+        return Layout.read(self._in_use.blobs["model"])
 
     def status(self) -> tuple[str, str]:
         """The job's state, and one sentence on what it waits for."""
@@ -144,7 +142,7 @@ class JobRunner:
     def _why_it_failed(self, error: Exception) -> str:
         try:
             # Devices that were sent a damaged model can only say that their downloads failed.
-            self._check_stored()
+            self._in_use.check()
         except Damaged as damage:
             error = damage
         where = f"round {self.round}: " if self.round else ""
@@ -156,28 +154,27 @@ class JobRunner:
             return f"{where}the method {self.job.method.name} raised {type(error).__name__}: {error}; {advice}"
         return f"a fault in fedge ({error!r}); {advice}"
 
-    def _check_stored(self) -> None:
-        if self._freshness.has_lapsed():
-            store, job_id = self._with.store, self.stored.id
-            store.blobs(job_id, 0, _OF_EVERY_ROUND)
-            self._go_on_from(self._stored_round, store.blobs(job_id, self._stored_round))
+    def _check_in_mid_exchange(self) -> Awaitable[None]:
+        return self._in_use.check_in_background(self._fail_exchange)
 
-    def _go_on_from(self, number: int, sound: Mapping[str, Blob]) -> None:
-        lasting = {name: blob for name, blob in self._in_use.items() if name in _OF_EVERY_ROUND}
-        self._stored_round, self._in_use = number, {**lasting, **sound}
-        self._freshness = Freshness(self._in_use.values())
+    def _fail_exchange(self, error: Exception) -> None:
+        """Between exchanges, the next step checks for itself."""
+        if self._exchange:
+            self._exchange.fail(error)
 
     def _load(self) -> tuple[Plan, JobContext]:
         store, job_id = self._with.store, self.stored.id
         for name in self.job.method.datasets:
             self._with.local_worker.find_dataset(name)
-        self._freshness = Freshness(())
-        first = store.blobs(job_id, 0, _OF_EVERY_ROUND)
+        self._in_use = InUse(store, job_id)
+        first = store.blobs(job_id, 0, OF_EVERY_ROUND)
         last, self._committed_at = store.last_commit(job_id) or (None, time.time())
-        self._go_on_from(last.round if last else 0, {**first, **(last.blobs if last else {})})
+        self._in_use.go_on_from(last.round if last else 0, {**first, **(last.blobs if last else {})})
         self._tally, self._attendance = Tally(), Attendance(store.each_record(job_id))
         self._spool = Spool(self._with.spool / job_id)
-        context = JobContext(job_id, self.job, first["bundle"], self._spool, self._attendance, self._log)
+        context = JobContext(
+            job_id, self.job, first["bundle"], self._spool, self._attendance, self._log, self._check_in_mid_exchange
+        )
         if (rules := self.job.privacy).is_differential:
             metrics.EPSILON.labels(self.job.name).set(epsilon(store.spent(job_id).values(), rules.delta))
             metrics.EPSILON_BUDGET.labels(self.job.name).set(rules.epsilon or math.inf)
@@ -192,10 +189,10 @@ class JobRunner:
     def _advance(self, plan: Plan, answer: Any) -> Ask | Compute | str:
         """Run the plan, committing what it says to, until it needs agents or a worker, or says why it is complete."""
         with self._phase("reduce", "combining the replies"):
-            self._check_stored()
+            self._in_use.check()
             step = _next_step(plan, answer)
         while isinstance(step, Commit):
-            with self._phase("commit", "saving it"):
+            with self._phase("commit", "saving it"), self._in_use.lock:
                 stored = self._commit(step)
             step = _next_step(plan, stored)
         return step
@@ -218,7 +215,7 @@ class JobRunner:
             # With what a warm start brought at submit.
             stored = self._with.store.blobs(self.stored.id, 0)
         self._spool.turn_over()
-        self._go_on_from(number, stored)
+        self._in_use.go_on_from(number, stored)
         return stored
 
     async def _ask(self, ask: Ask, context: JobContext) -> Replies:
@@ -264,6 +261,8 @@ class JobRunner:
 
     def _log(self, agent: str, line: str) -> None:
         self._with.job_log.add(self.stored.id, agent, f"round {self.round}: {line}", self.round)
+        # What went inline has no download before which to check it.
+        self._check_in_mid_exchange()
 
     @contextmanager
     def _phase(self, name: str, doing: str) -> Iterator[None]:

@@ -70,6 +70,9 @@ class FleetService(Service):
         with self._counted(caller):
             while want := await read(context):
                 exchange = await self._still_awaiting(want.assignment, caller, context)
+                if not want.offset:
+                    await exchange.context.check_stored()
+                    exchange = await self._still_awaiting(want.assignment, caller, context)
                 if not (blob := exchange.assignments.blob(caller.name, want.digest)):
                     await context.abort(StatusCode.NOT_FOUND, "that blob is not part of the assignment")
                 if want.length > CHUNK_BYTES or want.offset + want.length > blob.size:

@@ -3,7 +3,7 @@
 from sqlalchemy import func, select
 
 from fedge_coordinator.store.blobs import BlobStore, Damaged, Key
-from fedge_coordinator.store.tables import blobs, rounds
+from fedge_coordinator.store.tables import blobs, jobs, rounds
 
 # Round 0 also holds these, which the job needs for as long as it exists.
 OF_THE_WHOLE_JOB = ("bundle", "schema", "history")
@@ -18,8 +18,12 @@ def explain_job(store: BlobStore, damage: Damaged) -> tuple[str, str]:
     problem = f"round {number} of job {job_id} is damaged: {damage}"
     if (nearest := _nearest_sound(store, damage.key)) is None:
         return problem, "No other round of it is sound; restore a backup, or delete the job"
-    onward = f", or go on from it with `fedge job resume {job_id} --from-round {nearest}`" if number == last else ""
-    return problem, f"The nearest sound round is {nearest}: take it with --round {nearest}{onward}"
+    advice = f"The nearest sound round is {nearest}: export or promote it with --round {nearest}"
+    if number != last:
+        return problem, advice
+    is_aborted = store.database.rows(select(jobs.c.state).where(jobs.c.id == job_id)) == [("aborted",)]
+    onward = "" if is_aborted else f"go on from it with `fedge job resume {job_id} --from-round {nearest}`, "
+    return problem, f"{advice}. Then {onward}restore a backup, or delete the job"
 
 
 def is_of_an_old_round(store: BlobStore, key: Key) -> bool:

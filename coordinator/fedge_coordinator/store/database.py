@@ -20,6 +20,8 @@ from sqlalchemy.exc import DBAPIError
 from fedge.errors import FedgeError, is_disk_full
 from fedge_coordinator.store import tables
 
+# In a connection's `info`, once its transaction has an audit entry.
+AUDITED = "audited"
 _OWN_PACKAGES = ("fedge", "fedge_coordinator", "uvloop")
 
 
@@ -88,6 +90,7 @@ def write_audit(connection: Connection, who: str, action: str, target: str, deta
     """In the transaction of the action itself, so that neither exists without the other."""
     entry = {"time": time.time(), "who": who, "action": action, "target": target, "detail": detail}
     connection.execute(insert(tables.audit), entry)
+    connection.info[AUDITED] = True
 
 
 def storage_trouble(error: BaseException) -> str | None:

@@ -6,10 +6,11 @@ To go on with another would let revoked devices back in, and take the models for
 import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from sqlalchemy import select
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, OperationalError
 
 from fedge.errors import FedgeError
 from fedge.files import write_durably
@@ -33,17 +34,16 @@ def open_embedded(state_dir: Path) -> Iterator[BlobStore]:
     except sqlite.NoDatabase as error:
         raise sqlite.NoDatabase(f"{error}. {HOW_TO_RESTORE}") from None
     with closing(database):
-        _check_mark(database, state_dir)
+        check_mark(database, state_dir)
         _leave_mark(database, state_dir)
+        database.after_audit = partial(_leave_mark, database, state_dir)
         try:
             yield BlobStore(database, state_dir)
         except DBAPIError as error:
             raise _in_words(error, state_dir) from None
-        finally:
-            _leave_mark(database, state_dir)
 
 
-def _check_mark(database: Database, state_dir: Path) -> None:
+def check_mark(database: Database, state_dir: Path) -> None:
     if not (mark := _read_mark(state_dir)):
         return
     number, time = mark
@@ -79,5 +79,6 @@ def _read_mark(state_dir: Path) -> tuple[int, float] | None:
 
 def _in_words(error: DBAPIError, state_dir: Path) -> FedgeError:
     cause = str(error.orig).splitlines()[0]
-    advice = "If it is damaged, run `fedge-coordinator restore BACKUP`"
-    return FedgeError(f"{state_dir / sqlite.FILE_NAME} cannot be used: {cause}. {advice}")
+    if isinstance(error, OperationalError):
+        return FedgeError(f"SQLite cannot read or write in {state_dir}: {cause}. See that its disk has room")
+    return sqlite.NoDatabase(f"{state_dir / sqlite.FILE_NAME} is damaged ({cause}). {HOW_TO_RESTORE}")

@@ -11,15 +11,15 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from fedge.blob import Blob
-from fedge.errors import BadInput
+from fedge.errors import BadInput, FedgeError
 from fedge.job import Job
 from fedge.settings.schema import validate
 from fedge.text import listing, suggest, timestamp
 from fedge_coordinator.rounds.plan import HISTORY, Checkpoint
-from fedge_coordinator.rounds.privacy.budget import Spend
+from fedge_coordinator.rounds.privacy.budget import Spend, epsilon
 from fedge_coordinator.rounds.stopping import with_fresh_patience
 from fedge_coordinator.store import deletions, ledger
-from fedge_coordinator.store.blobs import BlobStore, Damaged
+from fedge_coordinator.store.blobs import BlobStore, Damaged, Key
 from fedge_coordinator.store.damage import explain_job
 from fedge_coordinator.store.database import write_audit
 from fedge_coordinator.store.tables import blobs, jobs, logs, rounds
@@ -108,7 +108,10 @@ class JobStore:
         done, memo = (start.round, json.loads(start.memo)) if start else (0, {})
         values = json.loads(stored.settings)
         if (total := total or values["rounds"]) <= done:
+            if from_round is not None:
+                raise BadInput(f"from round {done}, none of {total} is left to do; give a larger total with --rounds")
             raise BadInput(f"--rounds is the new total, and job {stored.id} has done {done} already")
+        self._check_can_be_redone(stored, done)
         settings = json.dumps(values | {"rounds": total})
         replace(stored, settings=settings).job()
         # The round that was the best at an earlier one may have been collected since.
@@ -238,6 +241,20 @@ class JobStore:
 
     def check(self) -> None:
         self._blobs.check()
+
+    def _check_can_be_redone(self, stored: StoredJob, after: int) -> None:
+        """Sound rounds are not given up unless the privacy budget can pay for them again."""
+        rules, spent = stored.job().privacy, self.spent(stored.id)
+        if not (rules.epsilon and stored.id in spent):
+            return
+        later = [Key(stored.id, number, "model") for number in self.kept_rounds(stored.id) if number > after]
+        if newest := max((key.version for key in later if not self._blobs.damage_of(key)), default=0):
+            again = Spend(spent[stored.id].noise, spent[stored.id].sampling, newest - after)
+            if epsilon([*spent.values(), again], rules.delta) > rules.epsilon:
+                raise FedgeError(
+                    f"job {stored.id} has too little privacy budget left to do the rounds after {after} again, so "
+                    f"they are kept. To use round {after}, export or promote it with --round {after}"
+                )
 
     def _newest(self, job_id: str, through: int = _LAST_ROUND) -> Any:
         theirs = select(rounds).where(rounds.c.job == job_id, rounds.c.round <= through)

@@ -103,7 +103,7 @@ def explain_version(version: Version, damage: Damaged) -> tuple[str, str]:
     promote = f"fedge model promote {version.contents.job} --round {version.contents.round} --name {version.name}"
     return (
         f"version {version.number} of the model {version.name} is damaged: {damage}",
-        f"Make it again with `{promote}`, roll it back, or restore a backup",
+        f"While its job exists, `{promote}` makes it again. Else roll back, restore a backup, or delete the model",
     )
 
 

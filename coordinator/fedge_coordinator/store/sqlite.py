@@ -1,7 +1,7 @@
 """The embedded database: one file in the state folder."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 from fedge.errors import FedgeError
 from fedge.files import sync
 from fedge_coordinator.store import tables
-from fedge_coordinator.store.database import Database
+from fedge_coordinator.store.database import AUDITED, Database
 
 FILE_NAME = "fedge.db"
 _BUSY_SECONDS = 30
@@ -33,6 +33,7 @@ class Sqlite(Database):
         self._engine = create_engine(URL.create("sqlite", database=str(path)), connect_args={"timeout": _BUSY_SECONDS})
         # SQLite would make a second writer sleep and poll.
         self._one_writer = threading.Lock()
+        self.after_audit: Callable[[], None] = lambda: None
         event.listen(self._engine, "connect", _make_durable)
         try:
             if not is_new:
@@ -44,9 +45,13 @@ class Sqlite(Database):
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
-        with self._one_writer, self._engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-            yield connection
+        with self._one_writer:
+            with self._engine.begin() as connection:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                yield connection
+                is_audited = connection.info.pop(AUDITED, False)
+            if is_audited:
+                self.after_audit()
 
     def rows(self, query: Executable) -> list[Any]:
         with self._engine.connect() as connection:
