@@ -161,10 +161,30 @@ class Connection:
             raise self.lost.result()
         call = method()
         try:
-            async with self._guard(call):
+            async with self._until_lost(), self._guard(call):
                 yield call
         finally:
             call.cancel()
+
+    @asynccontextmanager
+    async def _until_lost(self) -> AsyncIterator[None]:
+        """gRPC never wakes the first write of a call whose channel is closed before the call has got through."""
+
+        async def expire_once_lost() -> None:
+            await asyncio.wait([self.lost])
+            deadline.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as deadline:
+                watching = asyncio.create_task(expire_once_lost())
+                try:
+                    yield
+                finally:
+                    watching.cancel()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise self.lost.result() from None
 
     @asynccontextmanager
     async def _guard(self, call: Any) -> AsyncIterator[None]:
