@@ -185,8 +185,15 @@ def test_a_file_is_synced_before_the_commit_that_names_it(life):
 
 def test_a_file_goes_only_once_the_commit_that_drops_it_is_synced(life):
     log = life.folder / "coordinator" / "fedge.db-wal"
-    dropping = (disk for call, disk in life.calls("coordinator", "remove") if call.path.match("coordinator/blobs/*/*"))
-    lost = [disk.lost([log]) for disk in dropping]
+    # By thread, since another may begin its commit while this one removes the file.
+    unsynced, lost = set(), []
+    for call, disk in life.calls("coordinator", "write", "remove"):
+        if not disk.lost([log]):
+            unsynced.clear()
+        if call.kind == "write" and call.path == log:
+            unsynced.add(call.thread)
+        elif call.kind == "remove" and call.path.match("coordinator/blobs/*/*"):
+            lost.append(call.thread in unsynced)
     assert lost and not any(lost)
 
 
