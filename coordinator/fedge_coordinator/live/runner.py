@@ -251,8 +251,10 @@ class JobRunner:
             return
         able = max(len(exchange.candidates()), job.quorum())
         cohort = min(able, job.agents.per_round or able)
-        written = round_bytes(job, self._layout, cohort) if is_training else (cohort + 1) * each
-        needed = written + _RESERVE_BYTES
+        if is_training:
+            needed = round_bytes(job, self._layout, cohort) + _RESERVE_BYTES
+        else:
+            needed = (cohort + job.method.models_written(cohort)) * each + _RESERVE_BYTES
         if (free := shutil.disk_usage(self._with.spool).free + self._spool.used_bytes()) < needed:
             raise NoRoom(
                 f"the coordinator's disk is too full: a round of {cohort} updates needs {text.size(needed)}, and "
