@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.x509 import InvalidVersion
 from sqlalchemy.exc import DBAPIError
 
 from fedge.errors import FedgeError
-from fedge.link import keys
 from fedge.settings import schema
 from fedge_coordinator import config
 from fedge_coordinator.model_versions import Version, successors
@@ -59,17 +56,8 @@ def _flaws_of_files(state_dir: Path) -> Iterator[Finding]:
         schema.load(config.Config, state_dir / config.FILE_NAME)
     except (FedgeError, FileNotFoundError) as error:
         yield Finding(f"the settings cannot be used: {error}", f"Mend {config.FILE_NAME}")
-    try:
-        _check_authority(authority.Authority.load(state_dir))
-    except (FedgeError, FileNotFoundError, InvalidSignature, InvalidVersion, UnsupportedAlgorithm, *_UNREADABLE):
+    if not authority.Authority.load_if_sound(state_dir):
         yield Finding(f"{authority.FILE_NAME} is missing or damaged", "Restore a backup")
-
-
-def _check_authority(loaded: authority.Authority) -> None:
-    for root in map(keys.load_certificate, filter(None, [loaded.root, loaded.old_root])):
-        root.verify_directly_issued_by(root)
-    if keys.load_key(loaded.key).public_key() != keys.load_certificate(loaded.root).public_key():
-        raise ValueError("the key is not the root's")
 
 
 def _flaws_of_rows(store: BlobStore) -> list[str]:

@@ -13,7 +13,6 @@ from sqlalchemy.exc import IntegrityError
 
 from fedge.blob import INLINE_BYTES, Blob
 from fedge.errors import BadInput
-from fedge.job import parse_job
 from fedge_coordinator.cluster import credentials
 from fedge_coordinator.rounds.plan import Checkpoint
 from fedge_coordinator.store import jobs as job_store
@@ -25,6 +24,7 @@ from fedge_coordinator.store.jobs import JobStore
 from fedge_coordinator.store.members import MemberStore, Refused, new_member
 from fedge_coordinator.store.snapshot import snapshot
 from fedge_coordinator.store.sqlite import Sqlite
+from support.stores import a_job, noise
 
 
 @pytest.fixture(params=["embedded", pytest.param("cluster", marks=pytest.mark.cluster)])
@@ -48,14 +48,6 @@ def reopen(request, tmp_path):
             return blobs
 
         yield opened
-
-
-def a_job(model=""):
-    return parse_job(f'name = "j"\ntask = "task:Job"\ndataset = "d"\nrounds = 99\n[model]\n{model}'.encode())
-
-
-def noise(size, seed=0):
-    return Blob.of(random.Random(seed).randbytes(size))
 
 
 def put(blobs, owner, version, named):
@@ -102,7 +94,7 @@ def test_a_failed_transaction_leaves_nothing_and_the_next_one_works(reopen):
 def test_rounds_commit_once_and_old_ones_are_collected_by_the_rule(reopen, seed):
     chance = random.Random(seed)
     keep, every, best = chance.randint(1, 4), chance.randint(3, 7), 0
-    job, store = a_job(f"keep = {keep}\ncheckpoint = {every}"), JobStore(reopen())
+    job, store = a_job(f"[model]\nkeep = {keep}\ncheckpoint = {every}"), JobStore(reopen())
     job_id, models, kept = store.add(job, {"bundle": noise(10)}, "me").id, {}, set()
     for number in range(13):
         models[number] = noise(chance.choice([100, 10**5]), number)

@@ -3,9 +3,11 @@
 import os
 import random
 import signal
+import ssl
 import subprocess
 import tarfile
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -15,6 +17,7 @@ from fedge_coordinator.installation import open_store
 from fedge_coordinator.store import deletions
 from fedge_coordinator.store.jobs import JobStore
 from fedge_coordinator.store.working_folder import BACKUP, remove_abandoned, working_folder
+from fedge_coordinator.trust.authority import Authority
 from support.commands import command_line, eventually, run
 from support.stores import LARGE, a_job, add_job, commit, files_in, flip, new_installation, noise
 
@@ -102,6 +105,15 @@ def test_a_restore_undoes_only_the_deletion_of_what_it_brings_back(state, tmp_pa
     assert restored(tmp_path / "b.tar", state).keys() == {earlier}
     with open_store(state) as blobs:
         assert deletions.all_ids(blobs.database) == {later}
+
+
+def test_a_restore_does_not_keep_an_authority_that_verify_calls_damaged(state, tmp_path):
+    backup.back_up(state, tmp_path / "b.tar")
+    sound = Authority.load(state)
+    encoded = ssl.PEM_cert_to_DER_cert(sound.root)
+    replace(sound, root=ssl.DER_cert_to_PEM_cert(encoded[:-1] + bytes([encoded[-1] ^ 1]))).save(state)
+    backup.restore(tmp_path / "b.tar", state)
+    assert Authority.load(state) == sound
 
 
 def test_backups_hold_up_beside_quick_rounds_and_deletions(state, tmp_path):

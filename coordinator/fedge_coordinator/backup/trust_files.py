@@ -43,7 +43,7 @@ def newest_files(state_dir: Path, current: Database | None, cluster: Cluster | N
 
 def is_same_fleet(folder: Path, state_dir: Path, staged: Path, members: MemberStore) -> bool:
     """Whether the files are of the backup's installation, and not of one set up anew."""
-    if not (present := _authority_in(folder)):
+    if not (present := Authority.load_if_sound(folder)):
         return False
     restored = Authority.load(staged)
     if present.fleet == restored.fleet or present.root_digests.keys() & restored.root_digests.keys():
@@ -55,7 +55,7 @@ def is_same_fleet(folder: Path, state_dir: Path, staged: Path, members: MemberSt
 
 
 def keep_authority(folder: Path, staged: Path) -> list[str]:
-    if not (present := _authority_in(folder)):
+    if not (present := Authority.load_if_sound(folder)):
         return ["The certificate authority could not be read, so it is the backup's. Any later rotation is undone."]
     restored = Authority.load(staged)
     if present == restored or present.progress < restored.progress:
@@ -115,14 +115,6 @@ def _subject_in(folder: Path, issuer: Authority) -> Subject:
     return keys.subject_of(certificate)
 
 
-def _authority_in(folder: Path) -> Authority | None:
-    with suppress(*_UNREADABLE):
-        present = Authority.load(folder)
-        if keys.load_key(present.key).public_key() == keys.load_certificate(present.root).public_key():
-            return present if present.root_digests else None
-    return None
-
-
 def _settings_in(folder: Path) -> dict[str, object]:
     with suppress(*_UNREADABLE):
         schema.load(config.Config, folder / config.FILE_NAME)
@@ -132,7 +124,9 @@ def _settings_in(folder: Path) -> dict[str, object]:
 
 def _copy_own_files(state_dir: Path, staged: Path, folder: Path) -> None:
     """With what it last agreed on, so that a change that it has not passed on yet counts as the newest."""
-    if not (_settings_in(state_dir) and _authority_in(state_dir) and (state_dir / sharing.AGREED_FILE).exists()):
+    if not (
+        _settings_in(state_dir) and Authority.load_if_sound(state_dir) and (state_dir / sharing.AGREED_FILE).exists()
+    ):
         shutil.copy(staged / config.FILE_NAME, folder)
         return
     for name in (config.FILE_NAME, authority.FILE_NAME, sharing.AGREED_FILE):

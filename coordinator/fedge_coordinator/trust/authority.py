@@ -4,6 +4,7 @@ import ipaddress
 import secrets
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import Any
 
 import tomli_w
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey, EllipticCurvePublicKey
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -24,6 +26,7 @@ from fedge.link.identity import BACKDATE_SECONDS, Subject
 
 FILE_NAME = "authority.toml"
 _ROOT_SECONDS = 20 * 365 * 86400
+_UNSOUND = (OSError, ValueError, TypeError, AttributeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,17 @@ class Authority:
             return cls(**tomllib.loads((state_dir / FILE_NAME).read_text()))
         except (ValueError, TypeError):
             raise BadInput(f"{state_dir / FILE_NAME} is damaged; restore a backup") from None
+
+    @classmethod
+    def load_if_sound(cls, state_dir: Path) -> "Authority | None":
+        """None unless each root bears its own signature, and the key is the root's."""
+        with suppress(*_UNSOUND):
+            loaded = cls.load(state_dir)
+            for root in map(keys.load_certificate, filter(None, (loaded.root, loaded.old_root))):
+                root.verify_directly_issued_by(root)
+            if loaded._private.public_key() == keys.load_certificate(loaded.root).public_key():
+                return loaded
+        return None
 
     def save(self, state_dir: Path) -> None:
         write_durably(state_dir / FILE_NAME, tomli_w.dumps(asdict(self), multiline_strings=True).encode())
